@@ -12,9 +12,25 @@ MODELS = ["bloom", "bloom_shifted", "gpt2", "llama", "bert_mlm"]
 ONE_SGD_STEP = ["--optimizer", "sgd", "--clip-norm", 0, "--lr", 1, "--steps", 1]
 TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
 
-every_export = pytest.mark.parametrize(
-    "name", [f"{model}-{exporter}" for exporter in ("torchscript", "dynamo") for model in MODELS]
-)
+# The exporter fails on LayerDrop, and on BatchNorm in training mode.
+BROKEN_EXPORTS = {"bart_classify-dynamo", "resnet-dynamo"}
+
+
+def list_exports(models):
+    names = [f"{model}-{exporter}" for exporter in ("torchscript", "dynamo") for model in models]
+    return [name for name in names if name not in BROKEN_EXPORTS]
+
+
+every_export = pytest.mark.parametrize("name", list_exports(MODELS))
+
+
+def pytest_generate_tests(metafunc):
+    """With --all-architectures, `export` is each of the whole zoo."""
+    if "export" in metafunc.fixturenames:
+        models = MODELS
+        if metafunc.config.getoption("all_architectures"):
+            from export_zoo import ZOO as models
+        metafunc.parametrize("export", list_exports(models))
 
 
 def assert_step_was_the_gradient(before, after, expected, tolerance):
@@ -32,9 +48,8 @@ def assert_step_was_the_gradient(before, after, expected, tolerance):
     assert_identical({name: after[name] for name in untrained}, {name: before[name] for name in untrained})
 
 
-@every_export
-def test_run_optimize_and_grad(headwater, device, zoo, name, tmp_path):
-    case = check_cases.load_case(zoo(name) / "model.onnx")
+def test_run_optimize_and_grad(headwater, device, zoo, export, tmp_path):
+    case = check_cases.load_case(zoo(export) / "model.onnx")
     check_cases.check(case, check_cases.Headwater(str(headwater.folder / "headwater"), device, tmp_path))
 
 

@@ -80,7 +80,8 @@ private:
   bool isGpu() const {
     return options.device && options.device->target != Target::Cpu;
   }
-  bool hasLibraryAttention() const { return isGpu() && isHalf(); }
+  /// Whether attention in float32 will stay so, which no library takes.
+  bool keepsFloat32() const { return !isHalf() || isDisabled("mix-precision"); }
   std::string getLossName() const {
     return options.loss.empty() ? options.of : "loss";
   }
@@ -172,9 +173,11 @@ void Stages::loss() {
 void Stages::upstreamSlices() { rewrite("upstream-slices", getReports()); }
 
 void Stages::specializeMasks() {
-  if (hasLibraryAttention() && options.assumptions != Assumptions::None)
+  if (isGpu() && options.assumptions != Assumptions::None)
     rewrite("specialize-masks",
-            options.assumptions == Assumptions::AnyMask ? "as-bias" : "");
+            llvm::formatv("as-bias={0} only-half={1}",
+                          options.assumptions == Assumptions::AnyMask,
+                          keepsFloat32()));
 }
 
 void Stages::upstream() {
@@ -187,7 +190,7 @@ void Stages::upstream() {
 }
 
 void Stages::settleAttention() {
-  if (!hasLibraryAttention() || isDisabled("mix-precision"))
+  if (!isGpu())
     return add("decompose", "ops=attention");
   bool isBeforeHopper =
       llvm::any_of(options.device->features, [](StringRef arch) {
@@ -195,8 +198,9 @@ void Stages::settleAttention() {
         return arch.consume_front("sm_") && !arch.consumeInteger(10, version) &&
                version < 90;
       });
-  add("decompose", Twine("ops=general-attention max-head-size=") +
-                       (isBeforeHopper ? "128" : "256"));
+  add("decompose",
+      llvm::formatv("ops=general-attention max-head-size={0} only-half={1}",
+                    isBeforeHopper ? 128 : 256, keepsFloat32()));
 }
 
 void Stages::layout() {

@@ -17,10 +17,6 @@ static void replace(Operation *op, Value value) {
   op->erase();
 }
 
-static bool isHalf(Value value) {
-  return elementTypeOf(value).isBF16() || elementTypeOf(value).isF16();
-}
-
 static Value widen(GraphBuilder &b, Value value) {
   return isHalf(value) ? b.cast(value, b.getF32Type()) : value;
 }

@@ -18,11 +18,13 @@ using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
 
-static bool isGeneralAttention(Operation *op, int64_t maxHeadSize) {
+static bool isGeneralAttention(Operation *op, int64_t maxHeadSize,
+                               bool onlyHalf) {
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case<AttentionOp, AttentionGradOp>([&](auto attention) {
         return attention.getMask() || attention.getKeep() ||
                attention.getZeroEmptyRows() ||
+               (onlyHalf && !isHalf(attention.getQuery())) ||
                (attention.getBias() && mayHide(attention.getBias())) ||
                findLibraryObstacle(attention.getQuery(), attention.getValue(),
                                    maxHeadSize);
@@ -45,7 +47,7 @@ struct Decompose : headwater::impl::DecomposePassBase<Decompose> {
 
   bool isChosen(Operation *op) {
     if (ops == "general-attention")
-      return isGeneralAttention(op, maxHeadSize);
+      return isGeneralAttention(op, maxHeadSize, onlyHalf);
     if (isa<AttentionOp, AttentionGradOp>(op))
       return ops != "all-but-attention";
     return op->hasTrait<Composite>() && ops != "attention";

@@ -16,7 +16,9 @@ def DecomposePass : Pass<"decompose", "mlir::ModuleOp"> {
     Option<"ops", "ops", "std::string", "\"all\"",
            "all, attention, general-attention or all-but-attention">,
     Option<"maxHeadSize", "max-head-size", "int64_t", "256",
-           "The largest head that cuDNN takes: 256 on Hopper, else 128">
+           "The largest head that cuDNN takes: 256 on Hopper, else 128">,
+    Option<"onlyHalf", "only-half", "bool", "false",
+           "Float32 will not be narrowed, so cuDNN cannot take it">
   ];
 }
 
@@ -76,6 +78,8 @@ def SpecializeMasksPass : Pass<"specialize-masks", "mlir::ModuleOp"> {
   }];
   let options = [
     Option<"asBias", "as-bias", "bool", "false",
-           "Make no hypothesis: every mask stays in the bias">
+           "Make no hypothesis: every mask stays in the bias">,
+    Option<"onlyHalf", "only-half", "bool", "false",
+           "Float32 will not be narrowed, so leave it alone">
   ];
 }

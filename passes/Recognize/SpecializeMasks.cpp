@@ -295,7 +295,7 @@ struct SpecializeMasks
     Specializer specializer(getOperation(), asBias);
     for (AttentionOp op : collect<AttentionOp>(getOperation())) {
       if (op.getCausal() || op.getKeyLengths() || op.getAlibiSlopes() ||
-          op.getQueryStarts())
+          op.getQueryStarts() || (onlyHalf && !isHalf(op.getQuery())))
         continue;
       if (std::optional<StringRef> reason = specializer.rewrite(op))
         emitRemark(op.getLoc()) << "attention stays general: " << *reason;

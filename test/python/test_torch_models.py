@@ -42,6 +42,20 @@ def test_gradients_at_other_sizes(name, torch_device):
         assert_agrees(compiled, eager, *move(make_batch(sizes), torch_device).values())
 
 
+@pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 0.03), (torch.float16, 0.004)], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("name", ["bloom", pytest.param("llama", marks=sweep), pytest.param("sd_unet", marks=sweep)])
+def test_weights_in_half_precision(name, dtype, tolerance, device):
+    """On a GPU their attention is the library's, although no precision is asked for."""
+    place = "cuda" if device == "cuda" else "cpu"
+    model, make_batch = build(name, place)
+    exact = copy.deepcopy(model.to(dtype)).float()
+    batch = [t.to(place, dtype if t.is_floating_point() else None) for t in make_batch(zoo.CHECKED).values()]
+    Module(model, device=device)(*batch).backward()
+    exact(*(t.float() if t.is_floating_point() else t for t in batch)).backward()
+    actual, expected = (torch.cat([weight.grad.flatten() for weight in m.parameters()]) for m in (model, exact))
+    assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
 @sweep
 def test_another_process_finds_the_capture():
     script = """import transformers as hf

@@ -9,9 +9,6 @@ using namespace headwater::graph;
 
 /// Whether every large result is rounded to half precision.
 static bool storesHalves(plan::FusionOp fusion) {
-  auto isHalf = [](Value value) {
-    return elementTypeOf(value).isBF16() || elementTypeOf(value).isF16();
-  };
   auto half = llvm::find_if(fusion.getResults(), isHalf);
   if (half == fusion.getResults().end())
     return false;

@@ -37,6 +37,9 @@ inline int64_t rankOf(mlir::Value value) { return typeOf(value).getRank(); }
 inline mlir::Type elementTypeOf(mlir::Value value) {
   return typeOf(value).getElementType();
 }
+inline bool isHalf(mlir::Value value) {
+  return elementTypeOf(value).isBF16() || elementTypeOf(value).isF16();
+}
 
 /// The array of i1 that has the shape of `type`.
 mlir::Type getBoolsLike(mlir::Type type);

@@ -26,7 +26,8 @@ def find_mpiexec(flavour):
 def get_launch_line(launcher, ranks):
     if launcher == "torchrun":
         local = ["--standalone", "--local-addr", "127.0.0.1", "--monitor-interval", "0.1"]
-        return [sys.executable, "-m", "torch.distributed.run", *local, f"--nproc-per-node={ranks}", "--no-python"]
+        line = [sys.executable, "-m", "torch.distributed.run", *local, f"--nproc-per-node={ranks}"]
+        return [*line, "--no-python", "--"]
     if launcher == "openmpi":
         shared_memory = ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
         return [find_mpiexec(launcher), "--oversubscribe", "--allow-run-as-root", *shared_memory, "-n", str(ranks)]

@@ -14,8 +14,6 @@
 using namespace headwater;
 using namespace headwater::cuda;
 
-/// Smaller convolutions take about as long as launching them does.
-static constexpr int64_t kMinTunedFlops = 100'000'000;
 static constexpr size_t kTunedCandidates = 16;
 static constexpr size_t kMostBuilders = 8;
 

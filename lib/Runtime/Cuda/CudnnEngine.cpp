@@ -285,17 +285,23 @@ headwater::cuda::buildEngines(const BoundConvolution &op, const Cudnn &cudnn,
   std::vector<Candidate> candidates = listCandidates(op, cudnn, graph);
   if (deterministic)
     std::erase_if(candidates, std::not_fn(&Candidate::isDeterministic));
+  // The only good engines for a depthwise convolution are compiled on the spot.
+  // Any other has ready ones that are as good.
+  bool mayCompile = op.groups > 1 && op.getFlops() >= kMinTunedFlops;
   std::ranges::stable_sort(candidates, {}, [&](const Candidate &candidate) {
-    return std::pair(candidate.name != favourite, candidate.needsCompiling);
+    return std::pair(candidate.name != favourite,
+                     candidate.needsCompiling && !mayCompile);
   });
 
   int64_t modest =
       std::max(kModestWorkspaceBytes, 4 * op.arrays[Kernel].count());
   std::vector<CudnnEngine> engines, greedy;
   for (Candidate &candidate : candidates) {
-    if (engines.size() == most ||
-        (candidate.needsCompiling && !engines.empty()))
+    if (engines.size() == most)
       break;
+    if (candidate.needsCompiling && !std::exchange(mayCompile, false) &&
+        !engines.empty())
+      continue;
     CudnnDescriptor plan(cudnn, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
     plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, candidate.configuration)
         .set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle)

@@ -58,6 +58,9 @@ private:
   Owned<cudnnBackendDescriptor_t> descriptor;
 };
 
+/// Smaller convolutions take about as long as launching them does.
+inline constexpr int64_t kMinTunedFlops = 100'000'000;
+
 /// A way to run a convolution of given sizes, strides and alignments.
 struct CudnnEngine {
   /// Its number and the settings of its knobs.

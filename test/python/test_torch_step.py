@@ -115,8 +115,9 @@ def test_a_budget_takes_the_place_of_checkpoints(torch_device):
     torch.manual_seed(0)
     blocks = (nn.Sequential(nn.Linear(4, 128), nn.GELU(), nn.Linear(128, 4)) for _ in range(4))
     eager = Net(checkpointed, layers=nn.ModuleList(blocks)).to(torch_device)
-    # A GPU's libraries take a workspace too.
-    budget = (12 if torch_device == "cpu" else 52) * 2**20
+    # On a GPU, a budget sets 40 MiB aside for the libraries, whether they use it or not.
+    scale, reserve = (1, 0) if torch_device == "cpu" else (16, 40)
+    budget = (12 * scale + reserve) * 2**20
 
     def train(batches, **options):
         model = copy.deepcopy(eager)
@@ -124,7 +125,7 @@ def test_a_budget_takes_the_place_of_checkpoints(torch_device):
         losses = [step(batch).item() for batch in batches]
         return losses, sum(program.runtime.count("peak_bytes") for program in step._programs)
 
-    batches = [rows(count, device=torch_device) for count in (100, 4096, 4000)]
+    batches = [rows(count * scale, device=torch_device) for count in (100, 4096, 4000)]
     with pytest.warns(UserWarning, match="gradient checkpointing saves no memory"):
         _, plain_peak = train(batches)
     losses, peak = train(batches, memory_budget=budget)

@@ -64,7 +64,8 @@ public:
       Value narrowed = makeNarrow(op);
       if (isProduct)
         products.insert(narrowed);
-    } else if (followsOperands(op) && hasOnlyTolerantOperands(op)) {
+    } else if (followsOperands(op) && hasOnlyTolerantOperands(op) &&
+               !isLayerScale(op)) {
       // The residual stream of a convolutional net: it is stored, so it is
       // rounded. Anything else is left to fuse in float32.
       if (isa<AddOp>(op) && llvm::all_of(op->getOperands(), [&](Value operand) {
@@ -111,6 +112,18 @@ private:
     auto add = dyn_cast<AddOp>(op);
     return add && ((isProductResult(add.getLhs()) && isBias(add.getRhs())) ||
                    (isProductResult(add.getRhs()) && isBias(add.getLhs())));
+  }
+
+  /// Whether `op` multiplies by a weight that no batch norm brings. Autocast
+  /// widens the result, and a tiny scale relies on that.
+  bool isLayerScale(Operation *op) {
+    auto scales = [&](Value value, Value factor) {
+      return getHalfSource(value) && isChannelVector(factor) &&
+             origins.has(factor, Origins::Weight);
+    };
+    auto mul = dyn_cast<MulOp>(op);
+    return mul && (scales(mul.getLhs(), mul.getRhs()) ||
+                   scales(mul.getRhs(), mul.getLhs()));
   }
 
   /// Whether `op` takes the taps of a maximum, or chooses one of them. They

@@ -29,7 +29,9 @@ def pytest_addoption(parser):
     parser.addoption("--ort-training-python", help="an interpreter that has onnxruntime-training-cpu")
     parser.addoption("--all-onnx-tests", action="store_true", help="all of ONNX's backend tests, not a sample")
     parser.addoption("--in-process", action="store_true", help="run ONNX's backend tests through the Python package")
-    parser.addoption("--all-architectures", action="store_true", help="the whole zoo and all of architectures.py, not a few")
+    parser.addoption(
+        "--all-architectures", action="store_true", help="the whole zoo and all of architectures.py, not a few"
+    )
     parser.addoption("--sweeps", action="store_true", help="also the slow tests of PyTorch's ops, models and trainers")
 
 

@@ -48,6 +48,30 @@ def assert_step_was_the_gradient(before, after, expected, tolerance):
     assert_identical({name: after[name] for name in untrained}, {name: before[name] for name in untrained})
 
 
+def get_autocast_gradients(build, weights, inputs):
+    import torch
+
+    model, _ = build()
+    model.train().load_state_dict({name: torch.tensor(value) for name, value in weights.items()}, strict=False)
+    with torch.autocast("cpu", torch.bfloat16):
+        model(*(torch.tensor(value) for value in np.load(inputs).values())).backward()
+    return {name: weight.grad.numpy() for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def assert_step_was_near_the_gradient(folder, after, build=None):
+    """Takes all weights together. Given a way to `build` the model, the yardstick is its error under autocast."""
+    before, expected = read_weights(folder / "model.onnx"), dict(np.load(folder / "expected.npz"))
+    exact = {weight: expected[f"{weight}_grad"] for weight in before if f"{weight}_grad" in expected}
+
+    def get_error(gradients):
+        return np.linalg.norm([np.linalg.norm(gradients[weight] - value) for weight, value in exact.items()])
+
+    allowed = 1e-3 * get_error(dict.fromkeys(exact, 0))
+    if build:
+        allowed = 1.5 * get_error(get_autocast_gradients(build, before, folder / "inputs.npz"))
+    assert get_error({weight: before[weight] - after[weight] for weight in exact}) <= allowed
+
+
 def test_run_optimize_and_grad(headwater, device, zoo, export, tmp_path):
     case = check_cases.load_case(zoo(export) / "model.onnx")
     check_cases.check(case, check_cases.Headwater(str(headwater.folder / "headwater"), device, tmp_path))

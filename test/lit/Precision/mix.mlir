@@ -25,6 +25,18 @@ func.func @a_bias_is_narrow_and_a_residual_is_not(%x: !x, %w: !w {graph.role = "
   return %3 : !x
 }
 
+// CHECK-LABEL: func @a_layer_scale_widens_a_narrow_residual_stream
+// CHECK: graph.mul {{.*}} : <f32[n, 8]>
+// CHECK-NEXT: graph.add {{.*}} : <f32[n, 8]>
+func.func @a_layer_scale_widens_a_narrow_residual_stream(%x: !x, %w: !w {graph.role = "parameter"}, %scale: !bias {graph.role = "parameter"}) -> !x {
+  %0 = graph.matmul "nk,kc->nc" %x, %w : !x, !w -> !x
+  %1 = graph.matmul "nk,kc->nc" %0, %w : !x, !w -> !x
+  %2 = graph.broadcast %scale [1] : !bias -> !x
+  %3 = graph.mul %1, %2 : !x
+  %4 = graph.add %0, %3 : !x
+  return %4 : !x
+}
+
 // CHECK-LABEL: func @views_between_products_are_narrow_and_a_weight_is_cast_once
 // CHECK-NEXT: graph.cast %arg0
 // CHECK-NEXT: %[[W:.*]] = graph.cast %arg1

@@ -10,14 +10,18 @@ Axes graph::getChannelsLastOrder(int64_t rank) {
   return order;
 }
 
+Axes graph::getChannelsFirstOrder(int64_t rank) {
+  Axes order = getAxes(rank - 1);
+  order.insert(order.begin() + 1, rank - 1);
+  return order;
+}
+
 Array graph::moveChannelsLast(GraphBuilder &b, Value value) {
   return b.transpose(value, getChannelsLastOrder(rankOf(value)));
 }
 
 Array graph::moveChannelsFirst(GraphBuilder &b, Value value) {
-  Axes order = getAxes(rankOf(value) - 1);
-  order.insert(order.begin() + 1, rankOf(value) - 1);
-  return b.transpose(value, order);
+  return b.transpose(value, getChannelsFirstOrder(rankOf(value)));
 }
 
 std::optional<Cut> Cut::get(ArrayRef<Extent> shape, const Sections &sections) {

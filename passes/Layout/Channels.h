@@ -9,6 +9,7 @@ namespace headwater::graph {
 
 /// 0, 2, 3, ..., 1
 Axes getChannelsLastOrder(int64_t rank);
+Axes getChannelsFirstOrder(int64_t rank);
 Array moveChannelsLast(GraphBuilder &b, mlir::Value value);
 Array moveChannelsFirst(GraphBuilder &b, mlir::Value value);
 

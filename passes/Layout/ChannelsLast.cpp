@@ -150,6 +150,7 @@ private:
   Value restore(GraphBuilder &b, Value elements, const Cut &cut,
                 ArrayRef<Extent> shape);
   void visitConvolution(Operation *op);
+  void visitTranspose(TransposeOp op);
   void moveAcross(OpOperand &lead, const Cut &cut);
 
   DenseMap<Value, Stored> stored;
@@ -209,6 +210,19 @@ void Mover::visitConvolution(Operation *op) {
       last.getDefiningOp());
 }
 
+/// After a convolution, the model may itself have had the channels last, as it
+/// does for a layer norm over them.
+void Mover::visitTranspose(TransposeOp op) {
+  ArrayRef<int64_t> order = op.getPermutation();
+  if (stored.empty() || order.size() < 3 ||
+      order != ArrayRef(getChannelsFirstOrder(rankOf(op))))
+    return;
+  ArrayRef<Extent> shape = shapeOf(op);
+  Sections sections = {shape[0], shape[1], product(shape.drop_front(2))};
+  if (sections.middle != 1 && sections.inner != 1)
+    stored[op] = {op.getInput(), sections};
+}
+
 void Mover::moveAcross(OpOperand &lead, const Cut &cut) {
   Operation *op = lead.getOwner();
   GraphBuilder b(op);
@@ -236,6 +250,8 @@ void Mover::moveAcross(OpOperand &lead, const Cut &cut) {
 void Mover::visit(Operation *op) {
   if (isa<ConvOp, ConvTransposeOp>(op))
     return visitConvolution(op);
+  if (auto transpose = dyn_cast<TransposeOp>(op))
+    return visitTranspose(transpose);
   for (OpOperand &operand : op->getOpOperands()) {
     auto known = stored.find(operand.get());
     if (known == stored.end())

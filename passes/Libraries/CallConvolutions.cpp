@@ -17,6 +17,34 @@ using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
 
+/// Without strides, the gradient of a depthwise convolution's input is another
+/// with the mirrored kernel, which cuDNN runs twice as fast.
+static ConvOp mirrorDepthwise(ConvTransposeOp op) {
+  ArrayRef<Extent> kernel = shapeOf(op.getKernel());
+  if (op.getGroups() == 1 || kernel[0] != op.getGroups() || kernel[1] != 1)
+    return {};
+  Shape starts(2, 0), pads;
+  Axes steps(2, 1);
+  for (auto [taps, stride, dilation, pad] :
+       llvm::zip_equal(kernel.drop_front(2), op.getStrides(), op.getDilations(),
+                       op.getPads())) {
+    starts.push_back(taps - 1);
+    steps.push_back(-1);
+    pads.push_back((taps - 1) * dilation - pad);
+    if (stride != 1 || !isProvablyAtMost(0, pad) ||
+        !isProvablyAtMost(0, pads.back()))
+      return {};
+  }
+  GraphBuilder b(op);
+  auto mirrored = b.create<ConvOp>(
+      op.getType(), op.getOutput(),
+      b.slice(op.getKernel(), starts, kernel, steps), op.getStrides(),
+      op.getDilations(), pads, op.getGroups());
+  op.replaceAllUsesWith(mirrored.getResult());
+  op.erase();
+  return mirrored;
+}
+
 namespace {
 struct CallConvolutions
     : headwater::impl::CallConvolutionsPassBase<CallConvolutions> {
@@ -26,7 +54,12 @@ struct CallConvolutions
     getOperation().walk([&](Operation *op) {
       llvm::TypeSwitch<Operation *>(op)
           .Case([&](ConvOp conv) { call(conv, plan::kOutput); })
-          .Case([&](ConvTransposeOp conv) { call(conv, plan::kInput); })
+          .Case([&](ConvTransposeOp conv) {
+            if (ConvOp mirrored = gpu ? mirrorDepthwise(conv) : ConvOp())
+              call(mirrored, plan::kOutput);
+            else
+              call(conv, plan::kInput);
+          })
           .Case([&](ConvKernelOp conv) { call(conv, plan::kKernel); });
     });
   }

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from programs import read_weights
+from test_zoo import assert_step_was_near_the_gradient
 from torch import nn
 
 TOLERANCES = {"fp32": 1e-4, "bf16": 6e-2}
@@ -47,6 +48,10 @@ def skip(x, down, up):
     return up(torch.cat([x, F.interpolate(down(x), scale_factor=2.0)], 1))
 
 
+def over_channels(layer):
+    return Apply(lambda x, inner: inner(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), layer)
+
+
 #: The shape of an input, and the layers. Activations are smooth, so that bf16 flips no gradient.
 NETS = {
     "one_axis": (
@@ -77,6 +82,14 @@ NETS = {
     "large_enough_for_tiles_and_parts": (
         (3, 32, 21, 19),
         lambda: [conv(32, 64), Apply(conditioned, conv(64, 64), nn.GroupNorm(4, 64), nn.Linear(64, 64)), conv(64, 8)],
+    ),
+    "depthwise_with_layer_norms": (
+        (2, 3, 11, 9),
+        lambda: [
+            *(conv(3, 24), over_channels(nn.LayerNorm(24))),
+            residual(nn.Conv2d(24, 24, (3, 5), 1, (2, 2), (2, 1), groups=24), over_channels(nn.Linear(24, 24))),
+            *(nn.Conv2d(24, 24, (4, 2), 1, (1, 0), groups=24), nn.Conv2d(24, 24, 3, 2, 3, groups=24)),
+        ],
     ),
     "patches": (
         (2, 3, 15, 17),
@@ -181,31 +194,14 @@ def test_a_norm_in_float32_bears_a_large_mean(headwater, device):
     check_step(headwater, layers, torch.randn(4, 3, 8, 8), 1e-3)
 
 
-def get_autocast_gradients(name, weights, inputs):
-    import export_zoo
-
-    model, _ = export_zoo.ZOO[name]()
-    model.train().load_state_dict({name: torch.tensor(value) for name, value in weights.items()}, strict=False)
-    with torch.autocast("cpu", torch.bfloat16):
-        model(*(torch.tensor(value) for value in np.load(inputs).values())).backward()
-    return {name: weight.grad.numpy() for name, weight in model.named_parameters() if weight.grad is not None}
-
-
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("name", ["resnet", "sd_unet", "vit"])
 def test_real_architectures_get_pytorchs_gradient(headwater, device, zoo, name, precision):
     """Rounding flips some Relus and maxima, so in bf16 the yardstick is the error of PyTorch's own autocast."""
+    import export_zoo
+
     if name == "sd_unet":
         pytest.importorskip("diffusers")
     folder = zoo(f"{name}-torchscript")
     result = headwater.train(folder / "model.onnx", folder / "inputs.npz", *ONE_SGD_STEP, "--precision", precision)
-    before, expected = read_weights(folder / "model.onnx"), dict(np.load(folder / "expected.npz"))
-    exact = {weight: expected[f"{weight}_grad"] for weight in before if f"{weight}_grad" in expected}
-
-    def get_error(gradients):
-        return np.linalg.norm([np.linalg.norm(gradients[weight] - value) for weight, value in exact.items()])
-
-    allowed = 1e-3 * get_error(dict.fromkeys(exact, 0))
-    if precision == "bf16":
-        allowed = 1.5 * get_error(get_autocast_gradients(name, before, folder / "inputs.npz"))
-    assert get_error({weight: before[weight] - result.weights[weight] for weight in exact}) <= allowed
+    assert_step_was_near_the_gradient(folder, result.weights, export_zoo.ZOO[name] if precision == "bf16" else None)

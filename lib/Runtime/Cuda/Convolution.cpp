@@ -89,9 +89,13 @@ ConvolutionPlanner::buildPlans(std::span<const BoundCommand> commands) {
       winner = cache.lookup(request.keyOnDisk);
       request.needsTuning = !winner && op.mayOverwriteResult;
     }
-    request.candidates = buildEngines(
-        op, *cudnn, handle, request.needsTuning ? kTunedCandidates : 1,
-        winner.value_or(""), context.isDeterministic);
+    // Most engines are hopeless at a depthwise one, and take long to time.
+    bool isDepthwise =
+        op.groups > 1 && op.arrays[BoundConvolution::Kernel].sizes[1] == 1;
+    size_t most = isDepthwise ? kTunedCandidates / 4 : kTunedCandidates;
+    request.candidates =
+        buildEngines(op, *cudnn, handle, request.needsTuning ? most : 1,
+                     winner.value_or(""), context.isDeterministic);
   };
   std::atomic<size_t> next = 0;
   context.parallelFor(builders, [&](size_t builder) {

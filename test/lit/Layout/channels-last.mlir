@@ -48,3 +48,19 @@ func.func @a_line_across_channels_and_positions_needs_the_models_order(%x: !imag
   %2 = graph.cum_sum %1 axis 1 : <f32[n, 288]>
   return %2 : !graph.array<f32[n, 288]>
 }
+
+// CHECK-LABEL: func @the_models_own_transposes_are_followed
+// CHECK:       plan.convolution
+// CHECK-NOT:   graph.transpose
+// CHECK:       graph.add {{.*}} : <f32[n, 6, 6, 8]>
+// CHECK-NEXT:  plan.convolution
+func.func @the_models_own_transposes_are_followed(%x: !image, %w: !kernel) -> !image {
+  %0 = graph.conv %x, %w strides [1, 1] dilations [1, 1] pads [1, 1] groups 1 : (!image, !kernel) -> !image
+  %1 = graph.transpose %0 [0, 2, 3, 1] : !image -> <f32[n, 6, 6, 8]>
+  %2 = graph.softmax %1 axis 3 : <f32[n, 6, 6, 8]>
+  %3 = graph.transpose %2 [0, 3, 1, 2] : <f32[n, 6, 6, 8]> -> !image
+  %4 = graph.exp %3 : !image
+  %5 = graph.add %3, %4 : !image
+  %6 = graph.conv %5, %w strides [1, 1] dilations [1, 1] pads [1, 1] groups 1 : (!image, !kernel) -> !image
+  return %6 : !image
+}

@@ -41,3 +41,14 @@ func.func @no_library_takes_float64(%x: !wide) -> !wide {
   %0 = graph.conv %x, %x strides [1] dilations [1] pads [1] groups 1 : (!wide, !wide) -> !wide
   return %0 : !wide
 }
+
+// CHECK-LABEL: func @a_gpu_mirrors_a_depthwise_kernel_unless_there_are_strides
+// GPU:         graph.slice %{{.*}} step [{{.*}}-1
+// GPU:         plan.convolution "output" {{.*}} pads [2] groups 4
+// CPU:         plan.convolution "input" {{.*}} pads [0] groups 4
+// CHECK:       plan.convolution "input" {{.*}} strides [2]
+func.func @a_gpu_mirrors_a_depthwise_kernel_unless_there_are_strides(%g: !graph.array<f32[n, 4, 7]>, %h: !graph.array<f32[n, 4, 4]>, %w: !graph.array<f32[4, 1, 3]>) -> (!image, !image) {
+  %0 = graph.conv_transpose %g, %w strides [1] dilations [1] pads [0] groups 4 : (!graph.array<f32[n, 4, 7]>, !graph.array<f32[4, 1, 3]>) -> !image
+  %1 = graph.conv_transpose %h, %w strides [2] dilations [1] pads [0] groups 4 : (!graph.array<f32[n, 4, 4]>, !graph.array<f32[4, 1, 3]>) -> !image
+  return %0, %1 : !image, !image
+}

@@ -263,7 +263,8 @@ static Array keepLargestTap(ArrayRef<Array> taps) {
 static Array chooseLargestTap(ArrayRef<Array> taps) {
   GraphBuilder &b = taps.front().getBuilder();
   Array largest = taps.front();
-  Array choice = b.splat(0, typeOf(largest).withElementType(b.getI8Type()));
+  Type byte = b.getIntegerType(8, /*isSigned=*/false);
+  Array choice = b.splat(0, typeOf(largest).withElementType(byte));
   for (int64_t tap : llvm::seq<int64_t>(1, std::ssize(taps))) {
     choice = where(beats(taps[tap], largest), static_cast<double>(tap), choice);
     largest = max(largest, taps[tap]);

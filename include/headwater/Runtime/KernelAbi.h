@@ -3,7 +3,9 @@
 //
 // A kernel's arguments are 64-bit words: the address of the Control block, then
 // the launch's own. Its work is a one-dimensional grid of blocks. On CUDA each
-// word is a kernel parameter, and shared memory is static.
+// word is a kernel parameter, and shared memory is static. If an image holds
+// `griddepcontrol.wait`, its kernels begin with that, and so may be launched
+// before the kernel in front of them has ended.
 //
 // A group kernel has two words: the Control block and a table of words,
 //

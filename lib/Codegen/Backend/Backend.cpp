@@ -43,17 +43,21 @@ struct Gpu {
 static constexpr Gpu kGpus[] = {
     {90, "sm_90", "+ptx78"}, {80, "sm_80", "+ptx71"}, {75, "sm_75", "+ptx70"}};
 
-static absl::StatusOr<Gpu> findGpu(ArrayRef<std::string> features) {
-  for (StringRef feature : features) {
-    unsigned capability = 0;
-    if (!feature.consume_front("sm_") || feature.consumeInteger(10, capability))
-      continue;
-    for (const Gpu &gpu : kGpus)
-      if (gpu.capability <= capability)
-        return gpu;
-  }
+unsigned CodeTarget::getCapability() const {
+  unsigned capability = 0;
+  for (StringRef feature : features)
+    if (feature.consume_front("sm_") && !feature.consumeInteger(10, capability))
+      break;
+  return capability;
+}
+
+static absl::StatusOr<Gpu> findGpu(const CodeTarget &target) {
+  for (const Gpu &gpu : kGpus)
+    if (gpu.capability <= target.getCapability())
+      return gpu;
   return absl::FailedPreconditionError(
-      "Headwater needs a GPU of sm_75 or later, not " + join(features, " "));
+      "Headwater needs a GPU of sm_75 or later, not " +
+      join(target.features, " "));
 }
 
 static void initializeTargets() {
@@ -76,7 +80,7 @@ createMachine(const CodeTarget &target) {
                                 : "x86_64-unknown-linux-gnu");
   std::string processor = "x86-64", features;
   if (target.isCuda()) {
-    ABSL_ASSIGN_OR_RETURN(Gpu gpu, findGpu(target.features));
+    ABSL_ASSIGN_OR_RETURN(Gpu gpu, findGpu(target));
     processor = gpu.processor;
     features = gpu.ptxVersion;
   } else if (is_contained(target.features, "sse4.2")) {

@@ -18,6 +18,8 @@ struct CodeTarget {
   std::vector<std::string> features;
 
   bool isCuda() const { return kind == Kind::Cuda; }
+  /// 90 for sm_90, and 0 for the host.
+  unsigned getCapability() const;
 };
 
 /// The name that a KernelBody's function has in a KernelSource.

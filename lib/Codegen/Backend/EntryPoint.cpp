@@ -221,6 +221,10 @@ Function *EntryBuilder::build() {
                         : loadWord(type, entry->getArg(0), b.getInt64(index)));
   control = words[0];
   shared = getSharedMemory();
+  if (target.isCuda() && target.getCapability() >= 90) {
+    b.CreateIntrinsic(Intrinsic::nvvm_griddepcontrol_wait, {});
+    b.CreateIntrinsic(Intrinsic::nvvm_griddepcontrol_launch_dependents, {});
+  }
   if (source.writesState)
     returnOnFault();
 

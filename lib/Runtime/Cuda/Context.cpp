@@ -156,7 +156,8 @@ absl::StatusOr<CUfunction> Context::getFunction(const Owned<CUmodule> &module,
 }
 
 absl::Status Context::launch(CUfunction function, Grid grid, uint32_t threads,
-                             std::span<const std::byte> parameters) const {
+                             std::span<const std::byte> parameters,
+                             bool startEarly) const {
   if (grid.x > std::numeric_limits<int32_t>::max())
     return absl::InvalidArgumentError(
         fmt::format("a kernel needs {} blocks, more than a GPU can launch\n"
@@ -169,10 +170,21 @@ absl::Status Context::launch(CUfunction function, Grid grid, uint32_t threads,
                                  const_cast<std::byte *>(parameters.data()),
                                  CU_LAUNCH_PARAM_BUFFER_SIZE, &size,
                                  CU_LAUNCH_PARAM_END};
-  return driver.check(driver.cuLaunchKernel(function, grid.x, grid.y, 1,
-                                            threads, 1, 1, 0, getStream(),
-                                            nullptr, extra.data()),
-                      "launch a kernel");
+  CUlaunchAttribute early = {
+      .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+      .value = {.programmaticStreamSerializationAllowed = 1}};
+  CUlaunchConfig configuration = {.gridDimX = static_cast<unsigned>(grid.x),
+                                  .gridDimY = static_cast<unsigned>(grid.y),
+                                  .gridDimZ = 1,
+                                  .blockDimX = threads,
+                                  .blockDimY = 1,
+                                  .blockDimZ = 1,
+                                  .hStream = getStream(),
+                                  .attrs = &early,
+                                  .numAttrs = startEarly};
+  return driver.check(
+      driver.cuLaunchKernelEx(&configuration, function, nullptr, extra.data()),
+      "launch a kernel");
 }
 
 absl::StatusOr<Step>

@@ -68,8 +68,10 @@ public:
   absl::StatusOr<CUfunction> getFunction(const Owned<CUmodule> &module,
                                          const std::string &name) const;
 
+  /// A kernel that itself waits for the one before it may `startEarly`.
   absl::Status launch(CUfunction function, Grid grid, uint32_t threads,
-                      std::span<const std::byte> parameters) const;
+                      std::span<const std::byte> parameters,
+                      bool startEarly = false) const;
 
   /// Prepares a launch of one of Kernels.cu.
   template <typename Parameters>
@@ -93,6 +95,8 @@ public:
 
   /// Whether libraries must give the same bits in every run.
   bool isDeterministic = false;
+  /// Whether what is queued goes into a graph.
+  bool isCapturing = false;
   const Gpu gpu;
   const Group group;
   const Driver &driver;

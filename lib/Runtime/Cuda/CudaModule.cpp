@@ -8,6 +8,7 @@
 #include "headwater/Runtime/Format.h"
 
 #include <absl/status/status_macros.h>
+#include <absl/strings/match.h>
 #include <fmt/format.h>
 #include <nvtx3/nvToolsExt.h>
 
@@ -84,7 +85,9 @@ private:
     ABSL_RETURN_IF_ERROR(driver.check(
         driver.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED),
         "begin a graph"));
+    context.isCapturing = true;
     absl::Status status = enqueue(piece);
+    context.isCapturing = false;
     CUgraph captured = nullptr;
     status.Update(driver.check(driver.cuStreamEndCapture(stream, &captured),
                                "capture a graph"));
@@ -110,11 +113,14 @@ private:
 
 absl::Status CudaModule::load(const format::Variant &variant) {
   context.isDeterministic |= variant.deterministic();
+  auto getPtx = [&](size_t image) {
+    const auto &data = items(variant.images()->Get(image)->data());
+    return std::string_view(reinterpret_cast<const char *>(data.data()),
+                            data.size());
+  };
   images.resize(items(variant.images()).size());
   context.parallelFor(images.size(), [&](size_t i) {
-    const auto &data = items(variant.images()->Get(i)->data());
-    images[i] = context.loadModule(
-        {reinterpret_cast<const char *>(data.data()), data.size()});
+    images[i] = context.loadModule(getPtx(i));
   });
   for (const auto &image : images)
     ABSL_RETURN_IF_ERROR(image.status());
@@ -123,7 +129,9 @@ absl::Status CudaModule::load(const format::Variant &variant) {
     ABSL_ASSIGN_OR_RETURN(
         CUfunction function,
         context.getFunction(*images[kernel->image()], std::string(name)));
-    kernels.push_back({name, function, kernel->threads()});
+    kernels.push_back(
+        {name, function, kernel->threads(),
+         absl::StrContains(getPtx(kernel->image()), "griddepcontrol.wait")});
   }
   return absl::OkStatus();
 }
@@ -149,7 +157,8 @@ absl::StatusOr<Step> CudaModule::prepareStep(BoundCommand command) {
         const Kernel &kernel = kernels[launch.kernel];
         absl::Status status =
             context.launch(kernel.function, {launch.blocks}, kernel.threads,
-                           std::as_bytes(std::span(launch.words)));
+                           std::as_bytes(std::span(launch.words)),
+                           kernel.waits && context.isCapturing);
         if (status.ok())
           return status;
         return absl::Status(status.code(), fmt::format("{}: {}", kernel.name,

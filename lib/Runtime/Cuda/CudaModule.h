@@ -29,6 +29,8 @@ private:
     std::string_view name;
     CUfunction function;
     uint32_t threads;
+    /// Whether it begins by waiting for the kernel before it.
+    bool waits;
   };
 
   absl::StatusOr<Step> prepareStep(BoundCommand command);

@@ -29,7 +29,7 @@
   X(cuGraphInstantiateWithFlags)                                               \
   X(cuGraphLaunch)                                                             \
   X(cuInit)                                                                    \
-  X(cuLaunchKernel)                                                            \
+  X(cuLaunchKernelEx)                                                          \
   X(cuLinkAddData)                                                             \
   X(cuLinkComplete)                                                            \
   X(cuLinkCreate)                                                              \

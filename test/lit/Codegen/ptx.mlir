@@ -11,6 +11,9 @@
 // UPDATE-DAG: cvt.rn.bf16x2.f32
 // UPDATE-DAG: fma.rn.f32
 
+// A kernel that may start early touches no memory before it has waited.
+// ROW-NOT: {{(ld|st).global}}
+// ROW:     griddepcontrol.wait
 // ROW-DAG: ex2.approx
 // ROW-DAG: shfl.sync.bfly
 

@@ -52,11 +52,11 @@ static Extent countParts(Extent length, Extent width, const Options &options) {
   if (width == 1)
     return ceilDiv(length, 16384);
   // Each part is written and read again, so there are only enough to fill the
-  // machine: one for each of an H100's processors, or four if rows are narrow.
-  constexpr int64_t processors = 132, narrow = 512;
+  // machine: one for each of an H100's processors, or two if rows are narrow.
+  constexpr int64_t processors = 132, narrow = 256;
   if (options.gpu && plan::fitsInRegisters(width))
     return min(ceilDiv(length, 16),
-               processors * (width.getOffset() < narrow ? 4 : 1));
+               processors * (width.getOffset() <= narrow ? 2 : 1));
   return min(ceilDiv(length, 64), 32);
 }
 

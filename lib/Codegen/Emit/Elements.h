@@ -93,6 +93,8 @@ private:
   struct Window {
     Extent start, size;
     int64_t step = 1;
+    /// Whether most warps have a thread inside.
+    bool isInMostWarps = false;
 
     /// Whether each vector is wholly inside or wholly outside.
     bool splitsNoVector(const Index &coordinate) const;

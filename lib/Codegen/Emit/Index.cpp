@@ -174,7 +174,11 @@ IndexAlgebra::Division IndexAlgebra::divide(Variable *variable,
 /// Divides term by term, which is right if the remainders cannot carry.
 std::optional<IndexAlgebra::Division>
 IndexAlgebra::divideTerms(const Index &index, Extent divisor) {
-  Extent whole = floorDiv(index.offset, divisor);
+  // What is fixed, such as a place in a head, tends to lie within what is not.
+  auto liesWithin = [&](Extent part) {
+    return part.isConstant() && !divisor.isConstant();
+  };
+  Extent whole = liesWithin(index.offset) ? 0 : floorDiv(index.offset, divisor);
   Index quotient{whole}, remainder{index.offset - whole * divisor};
   Index lanes = Index::getLanes(index.lanes);
   if (std::optional<Extent> stride = exactDiv(index.laneStride, divisor))
@@ -185,7 +189,8 @@ IndexAlgebra::divideTerms(const Index &index, Extent divisor) {
   for (auto [variable, coefficient] : index.terms) {
     if (std::optional<Extent> multiple = exactDiv(coefficient, divisor)) {
       quotient = add(quotient, asIndex(variable) * *multiple);
-    } else if (std::optional<Extent> rest = exactDiv(divisor, coefficient)) {
+    } else if (std::optional<Extent> rest = exactDiv(divisor, coefficient);
+               rest && !liesWithin(variable->size * coefficient)) {
       Division digits = divide(variable, *rest);
       quotient = add(quotient, digits.quotient);
       remainder = add(remainder, digits.remainder * coefficient);

@@ -104,14 +104,31 @@ Reg Elements::branchOn(const Index &coordinate, const Window &window,
     distance = distance / window.step;
   }
   Extent firstLanes = max(window.size - (lanes - 1), 0);
+  Reg isInside = both(asUnsigned(distance) < b.get(firstLanes), isOnGrid);
   auto enter = [&] {
     unsigned unit = std::min(lanes, getAlignmentFrom(coordinate, window.start));
     Index first = indices.define(quotient(distance, b.get(unit)),
                                  ceilDiv(window.size - (lanes - 1), unit));
     return inside(indices.add(first * unit, Index::getLanes(lanes)));
   };
-  return b.branch(both(asUnsigned(distance) < b.get(firstLanes), isOnGrid),
-                  enter, outside);
+  if (!machine.isGpu || !window.isInMostWarps ||
+      !window.splitsNoVector(coordinate) ||
+      !isProvablyAtMost(lanes, window.size))
+    return b.branch(isInside, enter, outside);
+
+  // The warp would take the branch anyway, and wait in it for the loads. If all
+  // threads read their nearest vector, it can wait for many windows at once.
+  distance = smaller(larger(distance, b.get(0)), b.get(window.size - lanes));
+  Reg element = enter();
+  return where(isInside, element, outside());
+}
+
+/// Whether a warp's vectors are likely to meet a window of `size` that lies in
+/// the axis `axis` of `shape`.
+static bool isInMostWarps(ArrayRef<Extent> shape, int64_t axis, Extent size) {
+  constexpr double elementsOfWarp = 256;
+  return product(shape.drop_front(axis)).estimate() <= elementsOfWarp ||
+         size.estimate() >= 0.75 * shape[axis].estimate();
 }
 
 Reg Elements::compute(PadOp op, const Index &position) {
@@ -137,7 +154,9 @@ Reg Elements::compute(PadOp op, const Index &position) {
     if (depth == padded.size())
       return b.spread(get(op.getInput(), source), position.lanes);
     auto &[axis, coordinate] = padded[depth];
-    Window window{op.getStarts()[axis], shape[axis], op.getSteps()[axis]};
+    int64_t step = op.getSteps()[axis];
+    Window window{op.getStarts()[axis], shape[axis], step,
+                  isInMostWarps(shapeOf(op), axis, shape[axis] * step)};
     auto inside = [&](const Index &within) {
       return self(self, depth + 1, indices.add(source, within * strides[axis]));
     };
@@ -159,13 +178,16 @@ Reg Elements::compute(ConcatOp op, const Index &position) {
   if (!coordinate || (coordinate->lanes > 1 && coordinate->laneStride != 1))
     return {};
 
-  bool mayStraddle = false;
+  bool mayStraddle = llvm::any_of(op.getInputs(), [&](Value input) {
+    return !Window{0, shapeOf(input)[axis]}.splitsNoVector(*coordinate);
+  });
   auto choose = [&](auto &self, ValueRange inputs, Extent start) -> Reg {
     if (inputs.empty())
       return mayStraddle ? getByLane(op, position)
                          : b.constant(int64_t{0}, elementTypeOf(op));
-    Window window{start, shapeOf(inputs.front())[axis]};
-    mayStraddle |= !window.splitsNoVector(*coordinate);
+    Extent size = shapeOf(inputs.front())[axis];
+    Window window{start, size, 1,
+                  !mayStraddle && isInMostWarps(shape, axis, size)};
     auto inside = [&](const Index &within) {
       Index kept = *indices.remap(position, sizes, {window.size * inner, 0, 1});
       return b.spread(get(inputs.front(), indices.add(kept, within * inner)),

@@ -13,7 +13,7 @@ using namespace headwater::graph;
 /// Vectors in each iteration over a long row.
 static constexpr unsigned kUnroll = 4;
 /// Of a row that stays in registers, unless that would take too many threads.
-static constexpr unsigned kHeldElements = 8;
+static constexpr unsigned kHeldElements = 8, kMostHeldElements = 12;
 
 namespace {
 class RowEmitter {
@@ -181,8 +181,10 @@ static unsigned countSweepers(Extent length, unsigned lanes, bool isOnlyRow) {
 unsigned RowEmitter::chooseTeam(bool holdsRow) {
   Extent vectors = floorDiv(length, lanes);
   if (team.isInterleaved) {
-    team.members = kWarp;
-    team.groups = 8;
+    // Very many short columns are read in whole cache lines.
+    bool isWide = rows.estimate() >= 512 && length.estimate() <= 256;
+    team.members = isWide ? 8 : kWarp;
+    team.groups = 256 / team.members;
     return 0;
   }
   if (!holdsRow) {
@@ -211,6 +213,15 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
   int64_t slots = std::clamp<int64_t>(count / kWarp, 1, kHeldElements / lanes);
   slots = std::max<int64_t>(slots, llvm::divideCeil(count, mostMembers));
   team.members = roundUpToTeam(llvm::divideCeil(count, slots));
+  // Rather than leave a quarter of the threads idle, each takes three or five
+  // vectors, which may have to be narrower.
+  int64_t odd = count == 0 ? 0 : count >> llvm::countr_zero<uint64_t>(count);
+  if (4 * count <= 3 * slots * team.members && (odd == 3 || odd == 5)) {
+    for (; odd * lanes > kMostHeldElements; lanes /= 2)
+      count *= 2;
+    slots = odd;
+    team.members = count / odd;
+  }
   // There are few blocks where each leaves a part, so they are larger.
   unsigned threads = partialResults.empty() ? 128 : 384;
   team.groups = std::max(threads / team.members, 1U);
@@ -473,7 +484,7 @@ Slot RowEmitter::getGpuRow(Reg first) {
 /// few to hide the memory's latency, so each row is loaded during the one
 /// before.
 Regs RowEmitter::sumColumnsOnGpu(Reg first, Reg step) {
-  bool loadsAhead = held.size() * lanes <= kHeldElements;
+  bool loadsAhead = held.size() * lanes <= kMostHeldElements;
   // A kernel that only sums takes several rows at once, for four loads in all.
   auto isWhole = [&](Value input) { return countOf(input) == rows * length; };
   int64_t arrays = llvm::count_if(elements.fusion.getInputs(), isWhole);

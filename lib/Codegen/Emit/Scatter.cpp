@@ -1,45 +1,59 @@
 // The scatter schedule. The result already holds the input, and threads visit
 // the updates.
 
-#include "Schedules.h"
+#include "Sweep.h"
 
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::codegen;
 using namespace headwater::graph;
 
-static void applyUpdate(Elements &elements, ScatterOp op,
-                        const Index &position) {
+namespace {
+struct Update {
+  Slot target;
+  Reg element;
+};
+} // namespace
+
+static Update getUpdate(Elements &elements, ScatterOp op, const Slot &slot) {
+  auto [position, isInside] =
+      *elements.locate(op, op.getUpdates(), slot.position);
+  return {{position, both(slot.isActive, isInside)},
+          elements.get(op.getUpdates(), slot.position)};
+}
+
+static void apply(Elements &elements, ScatterOp op, const Update &update) {
   KernelBuilder &b = elements.b;
-  Elements::Target target = *elements.locate(op, op.getUpdates(), position);
-  b.when(target.isInside, [&] {
-    Reg update = elements.get(op.getUpdates(), position);
-    Place place = elements.getOutput(0, target.position);
+  b.when(update.target.isActive, [&] {
+    Place place = elements.getOutput(0, update.target.position);
     auto combine = [&](Reg old) {
-      return emitCombiner(op.getCombiner(), old, update);
+      return emitCombiner(op.getCombiner(), old, update.element);
     };
     if (op.getCombiner() == Combiner::Assign)
-      b.store(place, update);
+      b.store(place, update.element);
     else if (!elements.machine.isGpu)
       b.store(place, combine(b.load(place)));
     else if (op.getCombiner() == Combiner::Add &&
              place.elementType.getIntOrFloatBitWidth() >= 32)
-      b.addAtomically(place, update);
+      b.addAtomically(place, update.element);
     else
       b.updateAtomically(place, combine);
   });
 }
 
-/// Adjacent threads take adjacent updates, so that their atomics coalesce.
+/// Adjacent threads take adjacent updates, so that their atomics coalesce. Each
+/// loads several before it applies any.
 static EmittedKernel emitForGpu(Elements &elements, ScatterOp op) {
   constexpr unsigned threads = 256, perThread = 4;
   KernelBuilder &b = elements.b;
   Extent count = countOf(op.getUpdates());
-  Reg begin = b.getBlock() * (threads * perThread);
-  Reg end = smaller(begin + threads * perThread, b.get(count));
-  b.loop(begin + b.getThread(), end, b.get(threads), [&](Reg update) {
-    applyUpdate(elements, op, elements.indices.define(update, count));
-  });
+  Reg first = b.getBlock() * (threads * perThread) + b.getThread();
+  SmallVector<Update> updates;
+  for (unsigned i : llvm::seq(perThread))
+    updates.push_back(getUpdate(
+        elements, op, getClampedSlot(elements, first + i * threads, count, 1)));
+  for (const Update &update : updates)
+    apply(elements, op, update);
   return elements.finish(ceilDiv(count, threads * perThread), threads);
 }
 
@@ -69,7 +83,8 @@ static EmittedKernel emitForCpu(Elements &elements, ScatterOp op) {
     b.loop(begin, end, b.get(1), [&](Reg j) {
       Index second = extend(first, j, shared);
       b.loop(b.get(0), b.get(inner), b.get(1), [&](Reg k) {
-        applyUpdate(elements, op, extend(second, k, inner));
+        apply(elements, op,
+              getUpdate(elements, op, {extend(second, k, inner)}));
       });
     });
   });

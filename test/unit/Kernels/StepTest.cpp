@@ -20,7 +20,7 @@ static Array getRowMean(Array x) {
 
 TEST_P(KernelTest, NormsOfManyWidths) {
   Values results;
-  for (Extent width : Shape{6, 50, 768, 1000, 4104, 8200, n}) {
+  for (Extent width : Shape{6, 50, 96, 384, 768, 1000, 4104, 8200, n}) {
     Array sum = input({m, width}) + b.cast(input({m, width}, bf16), f32);
     Array centered = sum - getRowMean(sum);
     Array inverse = 1 / sqrt(b.mean(square(centered), 1) + 1e-5);
@@ -30,12 +30,12 @@ TEST_P(KernelTest, NormsOfManyWidths) {
                     b.cast(normed * alongColumns(input({width}), sum), bf16)});
   }
   check(results, {{{"m", 1}, {"n", 2}}, {{"m", 5}, {"n", 150}}});
-  EXPECT_EQ(countKernels(), 7U);
+  EXPECT_EQ(countKernels(), 9U);
 }
 
 TEST_P(KernelTest, ANormsGradientSumsItsColumnsInTheSamePass) {
   Values results;
-  for (Extent width : Shape{12, 320, 1030}) {
+  for (Extent width : Shape{12, 160, 192, 320, 1030}) {
     Array grad = b.cast(stored(input({m, width}, bf16)), f32);
     Array normed = input({m, width}) * alongRows(input({m}), grad);
     Array scaled = grad * alongColumns(input({width}), grad);
@@ -47,7 +47,7 @@ TEST_P(KernelTest, ANormsGradientSumsItsColumnsInTheSamePass) {
   }
   check(results, {{{"m", 1}}, {{"m", 41}}});
   // For each width: two copies of inputs, the kernel, and three to finish sums.
-  EXPECT_EQ(countKernels(), 3U * 6);
+  EXPECT_EQ(countKernels(), 5U * 6);
 }
 
 TEST_P(KernelTest, CrossEntropyOverwritesItsPaddedLogits) {
@@ -91,6 +91,20 @@ TEST_P(KernelTest, RotaryEmbeddingIsNotDoneInPlace) {
   Array straight = x * table();
   check({stored(straight + turned * table())}, {{{"m", 2}, {"n", 9}}});
   EXPECT_EQ(countKernels(), 2U);
+}
+
+TEST_P(KernelTest, APartialRotationsGradientIsJoinedAndSummed) {
+  Array x = b.transpose(input({m, 3, 64}, bf16), {1, 0, 2});
+  Array table = b.broadcast(input({m, 16}, bf16), {3, m, 16}, {1, 2});
+  Array turned = b.sliceAxis(x, 2, 0, 16) * table;
+  Array joined =
+      b.concat({b.sliceAxis(turned, 2, 8, 8), -b.sliceAxis(turned, 2, 0, 8),
+                b.sliceAxis(x, 2, 16, 48)},
+               2);
+  Array total = joined + b.pad(turned, shapeOf(joined), {0, 0, 24});
+  Array rows = b.reshape(b.transpose(total, {1, 0, 2}), {m, 192});
+  check({rows, b.sum(b.cast(rows, f32), 0)},
+        {{{"m", 0}}, {{"m", 1}}, {{"m", 70}}});
 }
 
 TEST_P(KernelTest, AnUpdateFollowsTheNormOfAllGradients) {

@@ -43,12 +43,38 @@ KernelSet::KernelSet(const DeviceInfo &device)
     : machine(getMachine(device)),
       target{getKind(device.target), device.features} {}
 
+/// Layers repeat their fusions, and comparing those is far quicker than
+/// emitting and printing them.
 FailureOr<KernelSet::Call> KernelSet::emit(plan::FusionOp fusion) {
+  using Equivalence = OperationEquivalence;
+  llvm::hash_code hash(0);
+  for (Operation &op : *fusion.getBody())
+    hash = llvm::hash_combine(
+        hash, Equivalence::computeHash(&op, Equivalence::ignoreHashValue,
+                                       Equivalence::ignoreHashValue,
+                                       Equivalence::IgnoreLocations));
+  for (auto &[earlier, call] :
+       llvm::make_second_range(llvm::make_range(emitted.equal_range(hash))))
+    if (earlier.getSchedule() == fusion.getSchedule() &&
+        earlier.getSpace() == fusion.getSpace() &&
+        Equivalence::isRegionEquivalentTo(&earlier->getRegion(0),
+                                          &fusion->getRegion(0),
+                                          Equivalence::IgnoreLocations))
+      return call;
+
+  FailureOr<Call> call = emitAnew(fusion);
+  // A fault names the node of its own layer.
+  if (succeeded(call) && call->launch.faults.empty())
+    emitted.emplace(hash, std::pair(fusion, *call));
+  return call;
+}
+
+FailureOr<KernelSet::Call> KernelSet::emitAnew(plan::FusionOp fusion) {
   OwningOpRef<ModuleOp> module = ModuleOp::create(fusion.getLoc());
-  FailureOr<EmittedKernel> emitted = emitKernel(fusion, machine, *module);
-  if (failed(emitted))
+  FailureOr<EmittedKernel> kernel = emitKernel(fusion, machine, *module);
+  if (failed(kernel))
     return failure();
-  KernelBody &body = emitted->body;
+  KernelBody &body = kernel->body;
   body.function.setName(kBodyName);
 
   // Without locations, the text holds nothing that a user wrote.
@@ -64,7 +90,7 @@ FailureOr<KernelSet::Call> KernelSet::emit(plan::FusionOp fusion) {
   if (isNew)
     bodies.push_back({fusion.getSchedule().str(), known->first(), body.threads,
                       body.sharedBytes});
-  return Call{known->second, body.threads, std::move(emitted->launch)};
+  return Call{known->second, body.threads, std::move(kernel->launch)};
 }
 
 /// All of a kernel but its name.

@@ -45,8 +45,12 @@ private:
     unsigned threads, sharedBytes;
   };
 
+  mlir::FailureOr<Call> emitAnew(plan::FusionOp fusion);
+
   Machine machine;
   CodeTarget target;
+  /// The fusions that have been emitted, by a hash of their ops.
+  std::multimap<size_t, std::pair<plan::FusionOp, Call>> emitted;
   llvm::StringMap<unsigned> bodyNumbers;
   std::vector<Body> bodies;
   std::map<std::tuple<std::vector<unsigned>, bool, bool>, uint32_t> indices;

@@ -128,6 +128,27 @@ def test_a_batch_norm_and_a_max_pool_train_without_a_where(headwater):
     check_cases.compare("grad", dict(zip(expected, actual)), expected)
 
 
+@pytest.mark.parametrize("window, stride, pad", [(2, 2, 0), (3, 2, 1), (3, 3, 1), (5, 2, 2), (4, 3, 0), (2, 3, 0)])
+@pytest.mark.parametrize("channels, taps", [(3, 3), (6, 3), (6, 1)])
+def test_the_gradients_of_a_convolution_and_a_max_pool(headwater, window, stride, pad, channels, taps):
+    import torch
+    from torch.nn import functional
+
+    text = f"""m (float[n, {channels}, 21, 18] x) => (float[n, 4, ?, ?] y) {{
+        z = Conv <strides = [1, {min(taps, 2)}], pads = [{taps // 2}, 0, {taps // 2}, 0]> (x, w)
+        y = MaxPool <kernel_shape = [{window}, {window}], strides = [{stride}, {stride}], pads = {4 * [pad]}> (z)
+    }}"""
+    x, w = random_floats(2, channels, 21, 18), random_floats(4, channels, taps, taps, seed=1)
+    headwater("grad", write_model(text, {"w": w}), "-o", "grad.onnx")
+    weight = torch.tensor(w, requires_grad=True)
+    z = functional.conv2d(torch.tensor(x), weight, None, (1, min(taps, 2)), (taps // 2, 0))
+    y = functional.max_pool2d(z, window, stride, pad)
+    y_grad = random_floats(*y.shape)
+    y.backward(torch.tensor(y_grad))
+    (actual,) = check_cases.session(onnx.load("grad.onnx")).run(["w_grad"], {"x": x, "y_grad": y_grad})
+    check_cases.compare("grad", {"w_grad": actual}, {"w_grad": weight.grad.numpy()})
+
+
 def test_a_max_pool_in_a_training_graph_keeps_what_is_not_finite(headwater):
     text = "m (float[1, 1, 8] x) => (float[1, 1, 4] y) { y = MaxPool <kernel_shape = [2], strides = [2]> (x) }"
     headwater("grad", write_model(text, {}), "--wrt", "x", "-o", "grad.onnx")

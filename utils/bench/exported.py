@@ -1,7 +1,7 @@
 """Times on onnxruntime what `headwater optimize` and `headwater grad` write, against the model that they read.
 
-The architectures are the zoo's, with realistic widths and few layers. Each line is one export: the median ratios of
-CPU time in alternating runs on one thread, with onnxruntime's own optimizations on.
+The architectures are the zoo's, with realistic widths. Those whose layers are all alike have few of them. Each line is
+one export: the median ratios of CPU time in alternating runs on one thread, with onnxruntime's own optimizations on.
 """
 
 import argparse
@@ -18,6 +18,8 @@ import onnxruntime as ort
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 NAMES = ["bloom", "bloom_shifted", "gpt2", "llama", "bert_mlm", "bart_classify", "t5", "vit", "resnet", "sd_unet"]
+# The exporter fails on LayerDrop, and on BatchNorm in training mode.
+ONLY_TORCHSCRIPT = {"bart_classify", "resnet", "shallow_resnet"}
 EXPORTERS = ["torchscript", "dynamo"]
 MAX_OPTIMIZED, MAX_GRAD = 1.03, 3.5
 WIDTH, INNER, HEADS, LAYERS, VOCABULARY = 512, 2048, 8, 2, 8192
@@ -66,9 +68,8 @@ def write_model(name: str, exporter: str, folder: pathlib.Path) -> None:
     def vit() -> hf.PreTrainedModel:
         return hf.ViTForImageClassification(hf.ViTConfig(**wide, image_size=160, num_labels=zoo.CLASSES))
 
-    def resnet() -> hf.PreTrainedModel:
-        config = hf.ResNetConfig(hidden_sizes=[256, 512, 1024], depths=[2, 2, 1], num_labels=zoo.CLASSES)
-        return hf.ResNetForImageClassification(config)
+    def resnet(**sizes: list[int]) -> hf.PreTrainedModel:
+        return hf.ResNetForImageClassification(hf.ResNetConfig(**sizes, num_labels=zoo.CLASSES))
 
     def unet() -> torch.nn.Module:
         from diffusers import UNet2DConditionModel
@@ -86,7 +87,8 @@ def write_model(name: str, exporter: str, folder: pathlib.Path) -> None:
         "bart_classify": lambda: zoo.with_loss(bart(), zoo.classified_text),
         "t5": lambda: zoo.with_loss(t5(), zoo.translated_text),
         "vit": lambda: zoo.with_loss(vit(), images(160)),
-        "resnet": lambda: zoo.with_loss(resnet(), images(128)),
+        "resnet": lambda: zoo.with_loss(resnet(), images(224)),
+        "shallow_resnet": lambda: zoo.with_loss(resnet(hidden_sizes=[256, 512, 1024], depths=[2, 2, 1]), images(128)),
         "sd_unet": lambda: (zoo.Denoiser(unet()), latents),
     }
     torch.manual_seed(0)
@@ -132,7 +134,7 @@ def measure(folder: pathlib.Path, rounds: int) -> dict[str, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dir", type=pathlib.Path, help="where the exports are kept between runs")
-    parser.add_argument("names", nargs="*", choices=NAMES, help="by default, all")
+    parser.add_argument("names", nargs="*", choices=[*NAMES, "shallow_resnet"], help="by default, the zoo's")
     parser.add_argument("--exporter", action="append", choices=EXPORTERS, help="repeatable; by default, both")
     parser.add_argument("--rounds", type=int, default=25)
     args = parser.parse_args()
@@ -140,8 +142,8 @@ def main() -> int:
     misses = 0
     for exporter in args.exporter or EXPORTERS:
         for name in args.names or NAMES:
-            if (name, exporter) == ("resnet", "dynamo"):
-                continue  # That exporter fails on BatchNorm in training mode.
+            if exporter == "dynamo" and name in ONLY_TORCHSCRIPT:
+                continue
             folder = args.dir / f"{name}-{exporter}"
             if not (folder / "inputs.npz").exists():
                 write_model(name, exporter, folder)

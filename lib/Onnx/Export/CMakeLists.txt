@@ -1,11 +1,13 @@
 headwater_compiler_sources(
   Composites.cpp
   Convolution.cpp
+  ConvolutionGradients.cpp
   Emitter.cpp
   Export.cpp
   Exporter.cpp
   Extents.cpp
   Indexing.cpp
+  Interleave.cpp
   Layout.cpp
   Loop.cpp
   MatMul.cpp

@@ -10,6 +10,7 @@
 #include "llvm/ADT/StringSet.h"
 
 namespace headwater::graph {
+class GraphBuilder;
 class LoopOp;
 } // namespace headwater::graph
 
@@ -59,6 +60,12 @@ private:
 /// Leaves in a model only ops that are used, and that the exporter writes well.
 void prepare(graph::Model model, int64_t fileOpset, int64_t opset);
 
+// These give a quicker form of an op, or null.
+mlir::Value multiplyByPatches(graph::GraphBuilder &b, graph::ConvKernelOp op);
+mlir::Value convolveWithMirror(graph::GraphBuilder &b,
+                               graph::ConvTransposeOp op);
+mlir::Value interleaveTerms(graph::GraphBuilder &b, graph::AddOp sum);
+
 DType dtypeOf(mlir::Value value);
 
 /// Begins an error that names the node of `op`.
@@ -83,6 +90,9 @@ Wire emitConvolution(Exporter &e, mlir::Operation *op, const Wire &bias = {});
 
 /// Gelu, dropout, softmax, normalize and cross-entropy. Sets the results.
 void emitComposite(Exporter &e, mlir::Operation *op);
+/// Whether `value` is normalized along all axes of [batch, channel, ...] but
+/// the channels.
+bool isBatchNormalized(mlir::Value value);
 /// `shift` may be null.
 Wire fuseNormalize(Exporter &e, mlir::Value scaled, mlir::Value shift);
 

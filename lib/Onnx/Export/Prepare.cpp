@@ -128,67 +128,16 @@ static Value settleContest(GraphBuilder &b, WhereOp op, LessOp contest,
   return product;
 }
 
-/// A kernel's gradient as one product with the input's patches. With channels
-/// last, gathering those copies whole rows. As a Conv, the same gradient is a
-/// thin product for each channel, and several times slower.
-static Value multiplyByPatches(GraphBuilder &b, ConvKernelOp op) {
-  if (op.getGroups() != 1)
+/// In a batch norm's gradient, with a vector a, so that a node takes the sum:
+///   g - a - y * k  ->  g - (y * k + a)
+static Value gatherAffineTerms(GraphBuilder &b, SubOp op) {
+  auto centred = op.getLhs().getDefiningOp<SubOp>();
+  auto scaled = op.getRhs().getDefiningOp<MulOp>();
+  if (!centred || !scaled || !centred->hasOneUse() ||
+      !centred.getRhs().getDefiningOp<BroadcastOp>() ||
+      !isBatchNormalized(scaled.getLhs()))
     return {};
-  ShapeRef places = shapeOf(op.getOutput()).drop_front(2);
-  ShapeRef taps = shapeOf(op).drop_front(2);
-  int64_t rank = std::ssize(taps);
-  Shape space(places);
-  llvm::append_range(space, taps);
-  SmallVector<Value> positions;
-  bool isPointwise = places == shapeOf(op.getInput()).drop_front(2);
-  for (int64_t axis : llvm::seq(rank)) {
-    int64_t stride = op.getStrides()[axis];
-    Array place = b.iota(space, axis) * static_cast<double>(stride);
-    Array tap = b.iota(space, rank + axis) *
-                static_cast<double>(op.getDilations()[axis]);
-    Array sum = place + tap;
-    positions.push_back(sum - b.extent(op.getPads()[axis]));
-    isPointwise &= taps[axis] == 1 && stride == 1 && op.getPads()[axis] == 0;
-  }
-
-  Axes channelsLast = getAxes(rank + 2, 1), inputAxes(rank + 2, -1);
-  channelsLast.push_back(1);
-  inputAxes.front() = 0;
-  inputAxes.back() = 2 * rank + 1;
-  Array patches = b.transpose(op.getInput(), channelsLast);
-  if (!isPointwise)
-    patches = b.gather(patches, positions, inputAxes, getAxes(2 * rank + 1, 0),
-                       Bounds::Skip);
-
-  enum Label : uint8_t { N, M, Place, Tap, C };
-  Extent n = shapeOf(patches)[0], m = shapeOf(op)[0], c = shapeOf(op)[1];
-  Array output = b.reshape(op.getOutput(), {n, m, product(places)});
-  patches = b.reshape(patches, {n, product(places), product(taps), c});
-  return b.reshape(
-      b.matmul(output, {N, M, Place}, patches, {N, Place, Tap, C}, {M, C, Tap}),
-      shapeOf(op));
-}
-
-/// Without strides, the gradient of a convolution's input is a convolution with
-/// the mirrored kernel. Runtimes tune Conv, and leave ConvTranspose plain.
-static Value convolveWithMirror(GraphBuilder &b, ConvTransposeOp op) {
-  if (op.getGroups() != 1 ||
-      llvm::any_of(op.getStrides(),
-                   [](int64_t stride) { return stride != 1; }) ||
-      llvm::none_of(op.getKernel().getUsers(), llvm::IsaPred<ConvOp>))
-    return {};
-  Axes swap = getAxes(rankOf(op)), steps(swap.size(), 1);
-  std::swap(swap[0], swap[1]);
-  Array kernel = b.transpose(op.getKernel(), swap);
-  Shape starts(swap.size(), 0), pads;
-  for (auto [axis, taps] : llvm::enumerate(shapeOf(kernel).drop_front(2))) {
-    starts[axis + 2] = taps - 1;
-    steps[axis + 2] = -1;
-    pads.push_back((taps - 1) * op.getDilations()[axis] - op.getPads()[axis]);
-  }
-  return b.make<ConvOp>(op.getType(), op.getOutput(),
-                        b.slice(kernel, starts, shapeOf(kernel), steps),
-                        op.getStrides(), op.getDilations(), pads, 1);
+  return b(centred.getLhs()) - (b(scaled) + b(centred.getRhs()));
 }
 
 /// What to put in the place of `op`, or null.
@@ -196,6 +145,10 @@ static Value findQuicker(Operation *op, DenseSet<Value> &mixed) {
   GraphBuilder b(op);
   if (auto power = dyn_cast<ExpOp>(op))
     return findSoftmax(b, power);
+  if (auto sum = dyn_cast<AddOp>(op))
+    return interleaveTerms(b, sum);
+  if (auto difference = dyn_cast<SubOp>(op))
+    return gatherAffineTerms(b, difference);
   if (auto gradient = dyn_cast<ConvKernelOp>(op))
     return multiplyByPatches(b, gradient);
   if (auto gradient = dyn_cast<ConvTransposeOp>(op))

@@ -134,9 +134,25 @@ static std::optional<SmallVector<Cut>> followChannels(OpOperand &lead,
   return cuts;
 }
 
+/// The ops whose result gets to a convolution with its axes in order.
+static DenseSet<Operation *> findFeeders(ArrayRef<Operation *> ops) {
+  DenseSet<Operation *> feeders;
+  for (Operation *op : llvm::reverse(ops)) {
+    if (isa<ConvOp, ConvTransposeOp>(op))
+      feeders.insert(op->getOperand(0).getDefiningOp());
+    else if (feeders.contains(op) &&
+             !isa<TransposeOp, MatMulOp, AttentionOp>(op))
+      for (Value operand : op->getOperands())
+        feeders.insert(operand.getDefiningOp());
+  }
+  return feeders;
+}
+
 namespace {
 class Mover {
 public:
+  explicit Mover(ArrayRef<Operation *> ops) : feeders(findFeeders(ops)) {}
+
   void visit(Operation *op);
 
 private:
@@ -153,6 +169,7 @@ private:
   void visitTranspose(TransposeOp op);
   void moveAcross(OpOperand &lead, const Cut &cut);
 
+  DenseSet<Operation *> feeders;
   DenseMap<Value, Stored> stored;
 };
 } // namespace
@@ -210,11 +227,12 @@ void Mover::visitConvolution(Operation *op) {
       last.getDefiningOp());
 }
 
-/// After a convolution, the model may itself have had the channels last, as it
-/// does for a layer norm over them.
+/// Before a convolution, the model may itself have had the channels last, as it
+/// does for a layer norm over them. With three axes, only what follows tells
+/// such a transpose from its opposite.
 void Mover::visitTranspose(TransposeOp op) {
   ArrayRef<int64_t> order = op.getPermutation();
-  if (stored.empty() || order.size() < 3 ||
+  if (!feeders.contains(op) || order.size() < 3 ||
       order != ArrayRef(getChannelsFirstOrder(rankOf(op))))
     return;
   ArrayRef<Extent> shape = shapeOf(op);
@@ -266,8 +284,9 @@ void Mover::visit(Operation *op) {
 namespace {
 struct ChannelsLast : headwater::impl::ChannelsLastPassBase<ChannelsLast> {
   void runOnOperation() override {
-    Mover mover;
-    for (Operation *op : collect<Operation *>(getOperation()))
+    SmallVector<Operation *> ops = collect<Operation *>(getOperation());
+    Mover mover(ops);
+    for (Operation *op : ops)
       mover.visit(op);
     eraseDeadOps(getOperation());
   }

@@ -64,3 +64,16 @@ func.func @the_models_own_transposes_are_followed(%x: !image, %w: !kernel) -> !i
   %6 = graph.conv %5, %w strides [1, 1] dilations [1, 1] pads [1, 1] groups 1 : (!image, !kernel) -> !image
   return %6 : !image
 }
+
+// CHECK-LABEL: func @tokens_stay_as_the_model_has_them
+// CHECK:       plan.convolution
+// CHECK-NOT:   graph.transpose
+// CHECK:       graph.exp {{.*}} : <f32[n, 36, 8]>
+// CHECK-NEXT:  return
+func.func @tokens_stay_as_the_model_has_them(%x: !image, %w: !kernel) -> !graph.array<f32[n, 36, 8]> {
+  %0 = graph.conv %x, %w strides [1, 1] dilations [1, 1] pads [1, 1] groups 1 : (!image, !kernel) -> !image
+  %1 = graph.reshape %0 : !image -> <f32[n, 8, 36]>
+  %2 = graph.transpose %1 [0, 2, 1] : <f32[n, 8, 36]> -> <f32[n, 36, 8]>
+  %3 = graph.exp %2 : <f32[n, 36, 8]>
+  return %3 : !graph.array<f32[n, 36, 8]>
+}

@@ -152,6 +152,30 @@ private:
 };
 } // namespace
 
+static Operation *getLastUser(Value value) {
+  return *llvm::max_element(
+      value.getUsers(),
+      [](Operation *lhs, Operation *rhs) { return lhs->isBeforeInBlock(rhs); });
+}
+
+/// Whether `mask` comes from one array that is needed for longer than itself,
+/// as an activation's mask comes from the input of a norm.
+static bool isOutlived(Value mask, const Recipe &recipe) {
+  auto isLarge = [&](Value value) { return countOf(value) == countOf(mask); };
+  auto parts =
+      llvm::filter_to_vector(llvm::make_first_range(recipe.inputs), isLarge);
+  if (!typeOf(mask).isBool() || parts.size() != 1)
+    return false;
+  for (auto [step, views] : recipe.steps)
+    if (!isa<BroadcastOp>(step))
+      parts.push_back(step->getResult(0));
+  Operation *end = getLastUser(mask);
+  return llvm::any_of(parts, [&](Value part) {
+    return isLarge(part) && typeOf(part).isFloat() &&
+           end->isBeforeInBlock(getLastUser(part));
+  });
+}
+
 /// Puts in memory what an op outside of kernels uses.
 void Chooser::require(Value value) {
   Operation *op = value.getDefiningOp();
@@ -244,8 +268,9 @@ bool Chooser::isWorthStoring(Operation *op, const Recipe &recipe) {
   // The margin leaves room for small operands, such as a row's statistics.
   constexpr double margin = 1.3;
   return demand.isShared &&
-         (recipe.getBytes() > margin * estimateBytes(result) ||
-          recipe.steps.size() > kMostSharedOps);
+         (recipe.steps.size() > kMostSharedOps ||
+          (recipe.getBytes() > margin * estimateBytes(result) &&
+           !isOutlived(result, recipe)));
 }
 
 Storage Chooser::run(Block &body, bool storeAll) {

@@ -72,3 +72,29 @@ func.func @a_reshape_for_a_library_is_free(%x: !graph.array<bf16[n, 64]>, %w: !w
   %1 = plan.matmul %0, %w : (!half, !weight) -> !half
   return %1 : !half
 }
+
+// CHECK-LABEL: func @a_mask_is_stored_in_place_of_its_source
+// CHECK:       plan.fusion "loop"(%arg0) {{.*}}i1[1, n, 64]
+func.func @a_mask_is_stored_in_place_of_its_source(%x: !half, %w: !weight) -> !half {
+  %0 = graph.neg %x : !half
+  %1 = graph.less %x, %0 : !half
+  %2 = graph.where %1, %0, %x : !half
+  %3 = plan.matmul %2, %w : (!half, !weight) -> !half
+  %4 = graph.neg %3 : !half
+  %5 = graph.where %1, %4, %3 : !half
+  return %5 : !half
+}
+
+// CHECK-LABEL: func @a_mask_is_computed_again_from_what_is_read_anyway
+// CHECK-NOT:   plan.fusion {{.*}}i1[
+// CHECK:       return
+func.func @a_mask_is_computed_again_from_what_is_read_anyway(%x: !half, %w: !weight) -> !half {
+  %0 = graph.neg %x : !half
+  %1 = graph.less %x, %0 : !half
+  %2 = graph.where %1, %0, %x : !half
+  %3 = plan.matmul %2, %w : (!half, !weight) -> !half
+  %4 = graph.neg %3 : !half
+  %5 = graph.where %1, %4, %3 : !half
+  %6 = graph.mul %5, %x : !half
+  return %6 : !half
+}

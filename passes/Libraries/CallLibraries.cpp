@@ -2,9 +2,13 @@
 
 #include "headwater/Dialect/Graph/Loop.h"
 #include "headwater/Dialect/Graph/Names.h"
+#include "headwater/Dialect/Plan/Locality.h"
 #include "headwater/Dialect/Plan/Plan.h"
 
+#include "mlir/IR/Dominance.h"
+#include "mlir/IR/PatternMatch.h"
 #include "mlir/Pass/Pass.h"
+#include "mlir/Transforms/CSE.h"
 
 namespace headwater {
 #define GEN_PASS_DECL_CALLLIBRARIESPASS
@@ -35,6 +39,13 @@ struct Factor {
   Axes getAxesOf(ArrayRef<int64_t> group) const {
     return llvm::map_to_vector<4>(group, [&](int64_t label) -> int64_t {
       return llvm::find(labels, label) - labels.begin();
+    });
+  }
+
+  /// Puts `group` in the order of this factor's axes.
+  void sort(Axes &group) const {
+    llvm::sort(group, [&](int64_t first, int64_t second) {
+      return llvm::find(labels, first) < llvm::find(labels, second);
     });
   }
 };
@@ -71,6 +82,11 @@ Matrices::Matrices(MatMulOp op)
     std::swap(lhs, rhs);
     std::swap(rows, columns);
   }
+  // Where two arrays have these axes in different orders, the smaller moves.
+  auto size = [](Value value) { return plan::countOf(value).estimate(); };
+  if (size(lhs.value) > size(op))
+    lhs.sort(rows);
+  (size(rhs.value) > size(lhs.value) ? rhs : lhs).sort(depth);
 }
 
 static bool isMatrix(const StridedView &view) {
@@ -293,6 +309,10 @@ struct CallLibraries : headwater::impl::CallLibrariesPassBase<CallLibraries> {
       for (Operation *op : llvm::map_to_vector(
                function.front(), [](Operation &op) { return &op; }))
         lower(op);
+      // Products that need the same copy of a factor share it.
+      IRRewriter rewriter(function);
+      DominanceInfo dominance;
+      eliminateCommonSubExpressions(rewriter, dominance, function);
       eraseDeadOps(function.front());
       for (ConcatOp op : function.getOps<ConcatOp>())
         writeInPlace(op);

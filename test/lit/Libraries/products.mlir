@@ -59,3 +59,22 @@ func.func @no_library_multiplies_integers(%x: !graph.array<i64[4, 4]>) -> !graph
   %0 = graph.matmul "mk,kn->mn" %x, %x : <i64[4, 4]>, <i64[4, 4]> -> <i64[4, 4]>
   return %0 : !graph.array<i64[4, 4]>
 }
+
+// CHECK-LABEL: func @a_narrow_result_moves_rather_than_a_wide_factor
+// CHECK-NOT: graph.transpose
+// CHECK: plan.matmul
+// CHECK: graph.transpose {{.*}} -> <f32[3, n, 4]>
+func.func @a_narrow_result_moves_rather_than_a_wide_factor(%x: !graph.array<f32[n, 3, 12]>, %w: !graph.array<f32[12, 4]>) -> !graph.array<f32[3, n, 4]> {
+  %0 = graph.matmul "abk,kc->bac" %x, %w : <f32[n, 3, 12]>, <f32[12, 4]> -> <f32[3, n, 4]>
+  return %0 : !graph.array<f32[3, n, 4]>
+}
+
+// CHECK-LABEL: func @the_narrow_factor_is_copied_and_only_once
+// CHECK: graph.transpose %arg0
+// CHECK-NOT: graph.transpose
+// CHECK: return
+func.func @the_narrow_factor_is_copied_and_only_once(%x: !graph.array<f32[n, 3, 4]>, %y: !graph.array<f32[3, n, 12]>, %z: !graph.array<f32[3, n, 12]>) -> (!graph.array<f32[4, 12]>, !graph.array<f32[4, 12]>) {
+  %0 = graph.matmul "abm,bac->mc" %x, %y : <f32[n, 3, 4]>, <f32[3, n, 12]> -> <f32[4, 12]>
+  %1 = graph.matmul "abm,bac->mc" %x, %z : <f32[n, 3, 4]>, <f32[3, n, 12]> -> <f32[4, 12]>
+  return %0, %1 : !graph.array<f32[4, 12]>, !graph.array<f32[4, 12]>
+}

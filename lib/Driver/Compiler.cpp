@@ -7,6 +7,7 @@
 #include "headwater/Interpreter/Interpreter.h"
 #include "headwater/Registration.h"
 
+#include "mlir/IR/Verifier.h"
 #include "mlir/Pass/PassManager.h"
 
 #include <absl/status/status_macros.h>
@@ -122,8 +123,14 @@ absl::Status Compiler::runPipeline(PipelineBuilder build,
   PassChecker checker(options.example);
   if (options.check)
     checker.attachTo(manager);
-  return diagnostics->check(
-      failure(failed(manager.run(module)) || checker.foundDifference()));
+  // To verify after each pass takes a sixth of the time, so only `check` does.
+  manager.enableVerifier(options.check);
+  ABSL_RETURN_IF_ERROR(diagnostics->check(failure(failed(manager.run(module)) ||
+                                                  failed(verify(module)) ||
+                                                  checker.foundDifference())));
+  if (statistics)
+    statistics->endRecord(Model::get(module));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Compiler::Module>

@@ -16,29 +16,27 @@ class Statistics::Recorder : public PassInstrumentation {
 public:
   explicit Recorder(Statistics &statistics) : statistics(statistics) {}
 
-  void runBeforePass(Pass *, Operation *op) override {
-    if (statistics.records.empty())
-      work = measure(op);
-  }
-
-  void runAfterPass(Pass *pass, Operation *op) override {
+  void runBeforePass(Pass *pass, Operation *op) override {
     std::vector<Record> &records = statistics.records;
     StringRef name = pass->getArgument();
     bool cleansUp = name == "simplify" && !records.empty() &&
                     records.back().pass != "inline-nodes";
-    if (!cleansUp)
-      records.push_back({name.str(), work});
-    records.back().after = work = measure(op);
+    if (cleansUp)
+      return;
+    Work work = statistics.endRecord(Model::get(cast<ModuleOp>(op)));
+    records.push_back({name.str(), work, work});
   }
 
 private:
-  Work measure(Operation *op) {
-    return statistics.measure(Model::get(cast<ModuleOp>(op)));
-  }
-
   Statistics &statistics;
-  Work work;
 };
+
+Work Statistics::endRecord(Model model) {
+  Work work = measure(model);
+  if (!records.empty())
+    records.back().after = work;
+  return work;
+}
 
 std::unique_ptr<PassInstrumentation> Statistics::createRecorder() {
   return std::make_unique<Recorder>(*this);
@@ -50,7 +48,7 @@ int64_t Statistics::lookup(StringRef symbol) const {
 }
 
 void Statistics::bindSymbols(Model model) {
-  findSizes(model, batch, symbols);
+  findSizes(model, batch, symbols, patience);
   // Without data, every element of every input is taken to count.
   for (ReadExtentOp read : model.getBody().getOps<ReadExtentOp>())
     symbols.try_emplace(read.getCount().getAtom()->name,

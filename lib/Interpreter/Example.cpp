@@ -5,12 +5,43 @@
 #include "headwater/Runtime/Entries.h"
 #include "headwater/Runtime/IO/Convert.h"
 
+#include "llvm/ADT/SetVector.h"
+
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
 
+/// The elements of `value`, and of all that it is computed from.
+static double countElements(Value value,
+                            const llvm::StringMap<int64_t> &sizes) {
+  double total = 0;
+  SetVector<Value> sources;
+  sources.insert(value);
+  for (size_t next = 0; next < sources.size(); ++next) {
+    if (auto type = dyn_cast<ArrayType>(sources[next].getType()))
+      total += static_cast<double>(type.getNumElements().evaluate(
+          [&](StringRef name) { return sizes.lookup(name); }));
+    if (Operation *op = sources[next].getDefiningOp())
+      sources.insert_range(op->getOperands());
+  }
+  return total;
+}
+
+/// `count`, or else a bound on it that takes at most `patience` elements.
+static Value findAffordable(Value count, const llvm::StringMap<int64_t> &sizes,
+                            double patience) {
+  auto isAffordable = [&](Value value) {
+    return countElements(value, sizes) <= patience;
+  };
+  if (auto least = count.getDefiningOp<MinOp>(); least && !isAffordable(count))
+    for (Value bound : least->getOperands())
+      if (isAffordable(bound))
+        return bound;
+  return count;
+}
+
 void headwater::findSizes(Model model, const NamedTensors &batch,
-                          llvm::StringMap<int64_t> &sizes) {
+                          llvm::StringMap<int64_t> &sizes, double patience) {
   sizes[kRankSymbol] = 0;
   sizes[kRanksSymbol] =
       plan::getAssumedRanks(model.getFunction()->getParentOfType<ModuleOp>());
@@ -38,7 +69,8 @@ void headwater::findSizes(Model model, const NamedTensors &batch,
     StringRef name = read.getCount().getAtom()->name;
     if (sizes.contains(name))
       continue;
-    if (auto count = interpreter.evaluate(read.getValue()); count.ok())
+    Value value = findAffordable(read.getValue(), sizes, patience);
+    if (auto count = interpreter.evaluate(value); count.ok())
       sizes[name] = count->getElements<int64_t>()[0];
   }
 }

@@ -74,6 +74,12 @@ absl::StatusOr<DeviceInfo> headwater::probeDevice(Target target) {
   return backend->probe();
 }
 
+void headwater::warmUpDevice(const std::stop_token &stop, Target target,
+                             int gpu) {
+  if (absl::StatusOr<Backend *> backend = loadBackend(target); backend.ok())
+    (*backend)->warmUp(stop, gpu);
+}
+
 std::vector<Diagnosis> headwater::diagnoseDevice(Target target) {
   absl::StatusOr<Backend *> backend = loadBackend(target);
   if (!backend.ok())

@@ -143,6 +143,8 @@ static bool allRows(ArrayRef<Sample> samples, Position size,
 /// `mayPad`, and nothing else.
 static bool fitsMasks(ArrayRef<Sample> masks, Position size, bool causal,
                       bool mayPad) {
+  if (masks.empty() && !causal)
+    return true;
   auto isVisible = [&](Position position) {
     return llvm::all_of(
         masks, [&](const Sample &mask) { return mask[position] == 0; });

@@ -7,6 +7,7 @@ import check_cases
 import numpy as np
 import onnx
 import pytest
+from small_models import random_floats, write_model
 
 IGNORED = -100
 PASSES_OFF = [
@@ -106,6 +107,30 @@ def test_half_padding_saves_a_third_of_the_flops(headwater, zoo, name, only_logi
     assert count_flops(on, half) <= 0.65 * count_flops(on, full)
     assert count_flops(on, full) <= count_flops(off, full)
     check_cases.compare(name, *evaluate(on, [half]), *evaluate(off, [half]))
+
+
+@pytest.mark.parametrize("length, is_reported", [(64, True), (8192, False)])
+def test_train_reports_a_saving_unless_counting_would_delay_it(headwater, length, is_reported):
+    """The labels are ignored at the larger half of the keys, which takes length x length comparisons to find."""
+    text = f"""ranked (float[1, {length}, 8] x, int64[1, {length}] keys, int64[1, {length}] labels) => (float loss) {{
+        last = Constant <value = int64[1] {{-1}}> ()
+        half = Constant <value = int64 {{{length // 2}}}> ()
+        ignored = Constant <value = int64 {{{IGNORED}}}> ()
+        column = Unsqueeze (keys, last)
+        is_below = Less (keys, column)
+        ones = Cast <to = 7> (is_below)
+        rank = ReduceSum <keepdims = 0> (ones, last)
+        counts = Less (rank, half)
+        targets = Where (counts, labels, ignored)
+        logits = MatMul (x, w)
+        scores = Transpose <perm = [0, 2, 1]> (logits)
+        loss = SoftmaxCrossEntropyLoss <ignore_index = {IGNORED}> (scores, targets)
+    }}"""
+    keys = np.arange(length)[None]
+    data = {"x": random_floats(1, length, 8), "keys": keys, "labels": keys % 4}
+    result = headwater.train(write_model(text, {"w": np.zeros((8, 4), np.float32)}), data, "--steps", 1)
+    assert result.column("loss") == pytest.approx([np.log(4)], rel=1e-5)
+    assert ("skip-ignored-labels removed 50.0% of the flops" in result.stderr) == is_reported
 
 
 def test_shifted_logits_never_exist_unsliced(headwater, zoo):

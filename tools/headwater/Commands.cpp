@@ -14,6 +14,7 @@
 
 #include <filesystem>
 #include <numeric>
+#include <thread>
 
 using namespace headwater;
 
@@ -217,10 +218,13 @@ static absl::StatusOr<Target> prepareTraining(Flags flags, const Launch &launch,
   options.evaluate = !flags.training.evalData.empty();
   auto &[compiler, module, program, training] = run;
   ABSL_ASSIGN_OR_RETURN(compiler, Compiler::open(flags.model, options));
+  std::jthread warmUp(warmUpDevice, options.pipeline.device->target,
+                      launch.local.index);
   if (std::filesystem::is_directory(flags.model)) {
     ABSL_ASSIGN_OR_RETURN(training.moments, readOptimizerState(flags.model));
   }
-  Statistics statistics(options.example);
+  // The summary is not worth more than about half a second.
+  Statistics statistics(options.example, /*patience=*/0x1p25);
   ABSL_ASSIGN_OR_RETURN(module,
                         compiler->transform(Job::Training, &statistics));
   if (launch.isFirst())

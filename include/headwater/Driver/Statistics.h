@@ -8,6 +8,8 @@
 
 #include "llvm/ADT/StringMap.h"
 
+#include <cmath>
+
 namespace mlir {
 class PassInstrumentation;
 } // namespace mlir
@@ -28,8 +30,10 @@ public:
   static constexpr int64_t kAssumedExtent = 128;
 
   /// `batch` gives the symbols their values, and the counts too if it has the
-  /// inputs that they depend on. It must outlive this object.
-  explicit Statistics(const NamedTensors &batch) : batch(batch) {}
+  /// inputs that they depend on. It must outlive this object. `patience` is
+  /// that of `findSizes`.
+  explicit Statistics(const NamedTensors &batch, double patience = INFINITY)
+      : batch(batch), patience(patience) {}
 
   /// A pass, with the clean-up that follows it.
   struct Record {
@@ -38,6 +42,8 @@ public:
   };
 
   std::unique_ptr<mlir::PassInstrumentation> createRecorder();
+  /// Completes the last record, with what its pass has left.
+  Work endRecord(graph::Model model);
   llvm::ArrayRef<Record> getRecords() const { return records; }
 
   /// The value of a symbol or count in the last graph that was measured.
@@ -52,6 +58,7 @@ private:
   Work measure(graph::Model model);
 
   const NamedTensors &batch;
+  double patience;
   llvm::StringMap<int64_t> symbols;
   std::vector<Record> records;
 };

@@ -8,12 +8,15 @@
 
 #include "llvm/ADT/StringMap.h"
 
+#include <cmath>
+
 namespace headwater {
 
 /// Adds to `sizes` the symbols and counts of `model` that it lacks, as far as
-/// `batch` decides them.
+/// `batch` decides them. A count that would take the interpreter more than
+/// `patience` elements gets its upper bound instead, if it has one.
 void findSizes(graph::Model model, const NamedTensors &batch,
-               llvm::StringMap<int64_t> &sizes);
+               llvm::StringMap<int64_t> &sizes, double patience = INFINITY);
 
 } // namespace headwater
 

@@ -172,6 +172,9 @@ public:
   /// Whether the device runs code that needs one of Program.features.
   virtual bool supports(std::string_view feature) = 0;
 
+  /// See `warmUpDevice`.
+  virtual void warmUp(const std::stop_token &stop, int gpu) {}
+
   /// Only called once `probe` has succeeded.
   virtual absl::StatusOr<std::unique_ptr<Device>> open(const Group &group) = 0;
 };

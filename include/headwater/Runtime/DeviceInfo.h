@@ -7,6 +7,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,10 @@ struct DeviceInfo {
 
 /// Describes the device, or says why it cannot be used and what to do.
 absl::StatusOr<DeviceInfo> probeDevice(Target target);
+
+/// Does the slow part of opening a device, which another thread can do while a
+/// program is compiled. `gpu` is as in Group. Errors are left to the session.
+void warmUpDevice(const std::stop_token &stop, Target target, int gpu);
 
 /// One thing that a device depends on, as `headwater doctor` shows it.
 struct Diagnosis {

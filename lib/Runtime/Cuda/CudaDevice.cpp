@@ -120,6 +120,7 @@ public:
   absl::StatusOr<DeviceInfo> probe() override;
   std::vector<Diagnosis> diagnose() override;
   bool supports(std::string_view feature) override;
+  void warmUp(const std::stop_token &stop, int gpu) override;
   absl::StatusOr<std::unique_ptr<Device>> open(const Group &group) override;
 };
 } // namespace
@@ -374,6 +375,15 @@ bool CudaBackend::supports(std::string_view feature) {
   if (int needed = 0; absl::SimpleAtoi(feature.substr(3), &needed))
     return needed <= gpu->architecture;
   return feature == fmt::format("sm_{}a", gpu->architecture);
+}
+
+void CudaBackend::warmUp(const std::stop_token &stop, int gpu) {
+  CUcontext primary = nullptr;
+  if (absl::StatusOr<Gpu> found = Gpu::find(gpu); found.ok())
+    found->driver.cuDevicePrimaryCtxRetain(&primary, found->device);
+  // A model that has been compiled by now is small, and may not need cuDNN.
+  if (!stop.stop_requested())
+    loadCudnn().IgnoreError();
 }
 
 absl::StatusOr<std::unique_ptr<Device>> CudaBackend::open(const Group &group) {

@@ -41,6 +41,7 @@ private:
 
   const Form *getPacked(Value value) const;
   Value get(GraphBuilder &b, Value value, const LiveRows &wanted);
+  bool shrinksSoon(Operation *op) const;
   RowSet *chooseRows(Operation *op, RowSet *live, ArrayRef<Selection> needs);
   bool packByRule(GraphBuilder &b, Operation *op);
   bool packAttention(GraphBuilder &b, AttentionOp op);
@@ -95,6 +96,21 @@ void Packer::record(Operation *op, const LiveRows &live, Value value) {
   live.rows->cause->report.addOp(op, value);
 }
 
+/// Whether the result of `op` soon shrinks, as in a pool, with no product
+/// first.
+bool Packer::shrinksSoon(Operation *op) const {
+  constexpr int soon = 8;
+  double elements = typeOf(op->getResult(0)).getNumElements().estimate();
+  for (int step = 0; step < soon && op->hasOneUse(); ++step) {
+    op = *op->user_begin();
+    if (!liveness.getRows(op) || getFlops(op) != 0)
+      return false;
+    if (isa<ReduceOp>(op))
+      return typeOf(op->getResult(0)).getNumElements().estimate() < elements;
+  }
+  return false;
+}
+
 /// The rows to run `op` on, which include `live`, or null for all.
 RowSet *Packer::chooseRows(Operation *op, RowSet *live,
                            ArrayRef<Selection> needs) {
@@ -114,8 +130,8 @@ RowSet *Packer::chooseRows(Operation *op, RowSet *live,
     return given;
   // Packing starts where it copies least.
   double elements = typeOf(op->getResult(0)).getNumElements().estimate();
-  return given || getFlops(op) != 0 || elementsToPack <= elements ? live
-                                                                  : nullptr;
+  bool startsWell = elementsToPack <= elements && !shrinksSoon(op);
+  return given || getFlops(op) != 0 || startsWell ? live : nullptr;
 }
 
 bool Packer::packByRule(GraphBuilder &b, Operation *op) {

@@ -45,3 +45,14 @@ func.func @labels_from_a_parameter_come_too_late(%x: !graph.array<f32[b, s, 4]>,
   %2 = graph.cross_entropy %0, %1 ignore -100 : <f32[b, s, 9]>, <i64[b, s]> -> <f32[b, s]>
   return %2 : !graph.array<f32[b, s]>
 }
+
+// CHECK-LABEL: func @rows_are_chosen_after_a_pool
+// CHECK: graph.relu %arg0 : <f32[n, 4, 49]>
+// EXACT: graph.gather {{.*}} -> <f32[?labelled, 4]>
+func.func @rows_are_chosen_after_a_pool(%x: !graph.array<f32[n, 4, 49]>, %w: !graph.array<f32[4, 9]>, %y: !graph.array<i64[n]>) -> !graph.array<f32[n]> {
+  %0 = graph.relu %x : <f32[n, 4, 49]>
+  %1 = graph.reduce sum %0 [2] : <f32[n, 4, 49]> -> <f32[n, 4]>
+  %2 = graph.matmul "ak,kb->ab" %1, %w : <f32[n, 4]>, <f32[4, 9]> -> <f32[n, 9]>
+  %3 = graph.cross_entropy %2, %y ignore -100 : <f32[n, 9]>, <i64[n]> -> <f32[n]>
+  return %3 : !graph.array<f32[n]>
+}

@@ -149,6 +149,48 @@ def test_the_gradients_of_a_convolution_and_a_max_pool(headwater, window, stride
     check_cases.compare("grad", {"w_grad": actual}, {"w_grad": weight.grad.numpy()})
 
 
+@pytest.mark.parametrize("size", [(9,), (7, 6), (4, 5, 3)], ids=str)
+@pytest.mark.parametrize("channels", [5, 40])
+@pytest.mark.parametrize(
+    "taps, stride, pad, dilation", [(1, 1, 0, 1), (1, 2, 0, 1), (1, 2, 1, 1), (3, 1, 1, 1), (2, 2, 2, 2)]
+)
+def test_each_way_to_a_kernels_gradient(headwater, size, channels, taps, stride, pad, dilation):
+    import torch
+
+    rank, axes = len(size), ", ".join("hwd"[: len(size)])
+    settings = f"strides = {rank * [stride]}, pads = {2 * rank * [pad]}, dilations = {rank * [dilation]}"
+    x, w = random_floats(3, channels, *size), random_floats(48, channels, *rank * [taps], seed=1)
+    weight = torch.tensor(w, requires_grad=True)
+    y = getattr(torch, f"conv{rank}d")(torch.tensor(x), weight, None, stride, pad, dilation)
+    y_grad = random_floats(*y.shape)
+    y.backward(torch.tensor(y_grad))
+    for lengths in axes, ", ".join(map(str, size)):
+        signature = f"(float[n, {channels}, {lengths}] x) => (float[n, 48{rank * ', ?'}] y)"
+        model = write_model(f"m {signature} {{ y = Conv <{settings}> (x, w) }}", {"w": w})
+        headwater("grad", model, "-o", "grad.onnx")
+        (actual,) = check_cases.session(onnx.load("grad.onnx")).run(["w_grad"], {"x": x, "y_grad": y_grad})
+        check_cases.compare("grad", {"w_grad": actual}, {"w_grad": weight.grad.numpy()})
+
+
+@pytest.mark.parametrize("centre", [0, 50])
+def test_a_batch_norms_gradient_takes_two_nodes_and_bears_a_large_mean(headwater, centre):
+    import torch
+
+    text = """m (float[n, 4, 20, 20] x) => (float[n, 4, 20, 20] y) {
+        y, a, b = BatchNormalization <training_mode = 1> (x, scale, shift, mean, variance)
+    }"""
+    weights = dict(zip(["scale", "shift", "mean", "variance"], random_floats(4, 4)))
+    inputs = {"x": random_floats(8, 4, 20, 20) + centre, "y_grad": random_floats(8, 4, 20, 20, seed=1)}
+    headwater("grad", write_model(text, weights), "--wrt", "x", "--wrt", "s*", "-o", "grad.onnx")
+    assert count_nodes("grad.onnx", "BatchNormalization") == 2
+
+    t = {name: torch.tensor(value).double().requires_grad_() for name, value in (weights | inputs).items()}
+    torch.nn.functional.batch_norm(t["x"], None, None, t["scale"], t["shift"], training=True).backward(t["y_grad"])
+    expected = {f"{name}_grad": t[name].grad.float().numpy() for name in ("x", "scale", "shift")}
+    actual = check_cases.session(onnx.load("grad.onnx")).run(list(expected), inputs)
+    check_cases.compare("grad", dict(zip(expected, actual)), expected)
+
+
 def test_a_max_pool_in_a_training_graph_keeps_what_is_not_finite(headwater):
     text = "m (float[1, 1, 8] x) => (float[1, 1, 4] y) { y = MaxPool <kernel_shape = [2], strides = [2]> (x) }"
     headwater("grad", write_model(text, {}), "--wrt", "x", "-o", "grad.onnx")

@@ -1,4 +1,5 @@
 headwater_compiler_sources(
+  BatchNorm.cpp
   Composites.cpp
   Convolution.cpp
   ConvolutionGradients.cpp

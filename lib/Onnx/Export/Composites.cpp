@@ -146,50 +146,6 @@ static SmallVector<Wire, 2> emitLayerNorm(Exporter &e, NormalizeOp op,
   return {y, e.cast(results[2], x.dtype)};
 }
 
-bool exporter::isBatchNormalized(Value value) {
-  auto op = value.getDefiningOp<NormalizeOp>();
-  return op && value == op.getResult() && op.getCenter() &&
-         rankOf(value) >= 2 &&
-         op.getAxes() == AxesRef(getAxes(rankOf(value), 1));
-}
-
-static bool isBatchNorm(const Emitter &e, NormalizeOp op) {
-  return isBatchNormalized(op.getResult()) &&
-         isNeverZero(product(shapeOf(op.getInput()))) &&
-         e.supports("BatchNormalization", dtypeOf(op.getInput()));
-}
-
-/// x * scale + shift in one pass, by a batch norm whose statistics do nothing.
-static Wire emitAffine(Exporter &e, const Wire &x, const Wire &scale,
-                       const Wire &shift) {
-  auto fill = [&](double value) {
-    return e.expand(e.scalar(value, x.dtype), scale.shape);
-  };
-  return e.add("BatchNormalization", {x, scale, shift, fill(0), fill(1)},
-               x.shape, Setting::real("epsilon", 0));
-}
-
-/// The result, and the batch's mean and variance.
-static SmallVector<Wire, 2> emitBatchNorm(Exporter &e, NormalizeOp op,
-                                          const Wire &scale,
-                                          const Wire &shift) {
-  // The node must have running statistics, which onnxruntime overwrites. With
-  // no momentum, any two finite vectors do that are not constants.
-  Wire x = e.get(op.getInput());
-  Shape first(x.shape.size(), 1);
-  first[1] = x.shape[1];
-  Wire row =
-      e.store(e.slice(x, Shape(first.size(), 0), first).reshape(first[1]));
-  Wire statistic{.shape = row.shape};
-  return e.addWithOutputs(
-      "BatchNormalization",
-      {x, scale, shift, e.map("Tanh", row), e.map("Sigmoid", row)},
-      {Wire{.shape = x.shape}, statistic, statistic},
-      {Setting::real("epsilon", op.getEpsilon()),
-       Setting::real("momentum", 0),
-       {"training_mode", 1}});
-}
-
 Wire exporter::fuseNormalize(Exporter &e, Value scaled, Value shift) {
   Operation *product = scaled.getDefiningOp();
   for (unsigned side : {0, 1}) {
@@ -206,10 +162,8 @@ Wire exporter::fuseNormalize(Exporter &e, Value scaled, Value shift) {
     Wire addend = shift ? e.getAlong(shift, axes) : Wire();
     if (!factor || (shift && !addend))
       continue;
-    if (!isBatch)
-      return emitLayerNorm(e, op, factor, addend)[0];
-    return op->hasOneUse() ? emitBatchNorm(e, op, factor, addend)[0]
-                           : emitAffine(e, e.get(normal), factor, addend);
+    return isBatch ? fuseBatchNorm(e, op, factor, addend)
+                   : emitLayerNorm(e, op, factor, addend)[0];
   }
   return {};
 }
@@ -236,15 +190,8 @@ static SmallVector<Wire, 2> emitNormalize(Exporter &e, NormalizeOp op) {
                   input.shape, Setting::real("epsilon", op.getEpsilon()))};
   if (!getLayerNorm(e, op).empty())
     return emitLayerNorm(e, op, fill(1, select(input.shape, axes)), {});
-  auto getDeviation = [&](const Wire &variance) {
-    return e.map("Sqrt", e.map("Add", {variance, e.scalar(op.getEpsilon(),
-                                                          variance.dtype)}));
-  };
-  if (isBatchNorm(e, op)) {
-    SmallVector<Wire, 2> results =
-        emitBatchNorm(e, op, fill(1, input.shape[1]), fill(0, input.shape[1]));
-    return {results[0], e.map("Reciprocal", getDeviation(results[2]))};
-  }
+  if (isBatchNorm(e, op))
+    return emitBatchNorm(e, op);
 
   Wire x = widen(e, input);
   auto mean = [&](const Wire &wire) {
@@ -258,7 +205,8 @@ static SmallVector<Wire, 2> emitNormalize(Exporter &e, NormalizeOp op) {
                   axes.front() + std::ssize(axes) == x.getRank();
   Wire variance = mean(isSought ? e.map("Pow", {x, e.scalar(2, x.dtype)})
                                 : e.map("Mul", {x, x}));
-  Wire deviation = getDeviation(variance);
+  Wire deviation = e.map(
+      "Sqrt", e.map("Add", {variance, e.scalar(op.getEpsilon(), x.dtype)}));
   Wire inverse = e.map("Reciprocal", deviation);
   Wire y = isSought ? e.map("Div", {x, deviation}) : e.map("Mul", {x, inverse});
   return {e.cast(y, input.dtype), e.cast(inverse, input.dtype)};

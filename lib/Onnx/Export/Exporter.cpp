@@ -107,6 +107,8 @@ static Wire emitBroadcast(Exporter &e, BroadcastOp op) {
 }
 
 static Wire emitReduce(Exporter &e, ReduceOp op) {
+  if (Wire fused = fuseNormalizedSum(e, op))
+    return fused;
   Wire input = e.get(op.getInput());
   bool keepAxes = llvm::any_of(op->getUsers(), [&](Operation *user) {
     return isa<BroadcastOp, ReshapeOp>(user) &&

@@ -41,6 +41,12 @@ public:
   /// put it in.
   Wire &getDrawn(mlir::Operation *op, int64_t stream);
 
+  /// What a batch norm has measured, or null wires to put it in.
+  struct Moments {
+    Wire mean, variance;
+  };
+  Moments &getMoments(mlir::Operation *op) { return moments[op]; }
+
   int64_t getFileOpset() const { return fileOpset; }
 
 private:
@@ -55,13 +61,14 @@ private:
   llvm::StringSet<> fixedNames;
   llvm::DenseMap<mlir::Value, Wire> wires;
   llvm::DenseMap<std::tuple<int64_t, Extent, mlir::Attribute>, Wire> drawn;
+  llvm::DenseMap<mlir::Operation *, Moments> moments;
 };
 
 /// Leaves in a model only ops that are used, and that the exporter writes well.
 void prepare(graph::Model model, int64_t fileOpset, int64_t opset);
 
 // These give a quicker form of an op, or null.
-mlir::Value multiplyByPatches(graph::GraphBuilder &b, graph::ConvKernelOp op);
+mlir::Value convolveByProducts(graph::GraphBuilder &b, graph::ConvKernelOp op);
 mlir::Value convolveWithMirror(graph::GraphBuilder &b,
                                graph::ConvTransposeOp op);
 mlir::Value interleaveTerms(graph::GraphBuilder &b, graph::AddOp sum);
@@ -90,11 +97,19 @@ Wire emitConvolution(Exporter &e, mlir::Operation *op, const Wire &bias = {});
 
 /// Gelu, dropout, softmax, normalize and cross-entropy. Sets the results.
 void emitComposite(Exporter &e, mlir::Operation *op);
+/// `shift` may be null.
+Wire fuseNormalize(Exporter &e, mlir::Value scaled, mlir::Value shift);
+
 /// Whether `value` is normalized along all axes of [batch, channel, ...] but
 /// the channels.
 bool isBatchNormalized(mlir::Value value);
-/// `shift` may be null.
-Wire fuseNormalize(Exporter &e, mlir::Value scaled, mlir::Value shift);
+/// Whether a BatchNormalization node can stand for `op`.
+bool isBatchNorm(const Emitter &e, graph::NormalizeOp op);
+/// The result and the inverse.
+llvm::SmallVector<Wire, 2> emitBatchNorm(Exporter &e, graph::NormalizeOp op);
+Wire fuseBatchNorm(Exporter &e, graph::NormalizeOp op, const Wire &scale,
+                   const Wire &shift);
+Wire fuseNormalizedSum(Exporter &e, graph::ReduceOp op);
 
 /// Writes a `graph.opaque` or a `graph.node` back from its proto.
 mlir::LogicalResult emitVerbatim(Exporter &e, mlir::Operation *op);

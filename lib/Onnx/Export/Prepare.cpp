@@ -150,7 +150,7 @@ static Value findQuicker(Operation *op, DenseSet<Value> &mixed) {
   if (auto difference = dyn_cast<SubOp>(op))
     return gatherAffineTerms(b, difference);
   if (auto gradient = dyn_cast<ConvKernelOp>(op))
-    return multiplyByPatches(b, gradient);
+    return convolveByProducts(b, gradient);
   if (auto gradient = dyn_cast<ConvTransposeOp>(op))
     return convolveWithMirror(b, gradient);
   auto choice = dyn_cast<WhereOp>(op);

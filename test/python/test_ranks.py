@@ -184,7 +184,8 @@ def test_memory_falls_as_each_stage_predicts(headwater, device):
     """In sizes of the weights: they take 1, their gradients 1, and AdamW's moments 2."""
     if device == "emulated":
         pytest.skip("its memory is the CPU device's")
-    layers, width, ranks = 16, 512, 2
+    # A GPU maps memory in pieces of 2 MiB, which must be small beside a layer.
+    layers, width, ranks = 16, 2048 if device == "cuda" else 512, 2
     model, data, layer = write_stack(layers, width), {"x": random_floats(4, width)}, 4 * width * width
     flags = ["--batch-size", 2, "--bucket-size", layer]
     peaks = [

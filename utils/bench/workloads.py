@@ -185,6 +185,22 @@ def pythia_410m(v: Variation) -> Workload:
 
 
 @workload
+def opt_350m(v: Variation) -> Workload:
+    sizes = dict(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, ffn_dim=4096, word_embed_proj_dim=512)
+    return WithLoss(hf.OPTForCausalLM(hf.OPTConfig(**sizes, do_layer_norm_before=False))), causal_batch(
+        v, 50272, 8, 1024
+    )
+
+
+# Others without a target.
+
+
+@workload
+def swin_tiny(v: Variation) -> Workload:
+    return WithLoss(hf.SwinForImageClassification(hf.SwinConfig(num_labels=1000))), images(v, 128)
+
+
+@workload
 def convnext_tiny(v: Variation) -> Workload:
     return channels_last(hf.ConvNextForImageClassification(hf.ConvNextConfig(num_labels=1000))), images(v, 128)
 

@@ -19,69 +19,139 @@ static ShapeRef getPlaces(ConvKernelOp op) {
 
 static ShapeRef getTaps(ConvKernelOp op) { return shapeOf(op).drop_front(2); }
 
-/// Where the input is read along one spatial axis, for the places and the taps
-/// that run along these axes of `space`.
-static Array locate(GraphBuilder &b, ConvKernelOp op, int64_t axis,
-                    ShapeRef space, int64_t place, int64_t tap) {
-  Array start =
-      b.iota(space, place) * static_cast<double>(op.getStrides()[axis]);
-  Array offset =
-      b.iota(space, tap) * static_cast<double>(op.getDilations()[axis]);
-  Array sum = start + offset;
-  return sum - b.extent(op.getPads()[axis]);
-}
+namespace {
+/// Where an image of [n, c, spatial...] is read: at place * stride + tap *
+/// dilation - pad, along each spatial axis.
+struct Windows {
+  static Windows get(ConvKernelOp op) {
+    return {getPlaces(op), getTaps(op), op.getPads(), op.getStrides(),
+            op.getDilations()};
+  }
 
-/// With its channels last, a gather of the input copies whole rows.
-static Array getInputRows(GraphBuilder &b, ConvKernelOp op) {
-  Axes order = getAxes(rankOf(op), 1);
+  /// The positions along one axis, for the places and the taps that run along
+  /// these axes of `space`.
+  Array locate(GraphBuilder &b, int64_t axis, ShapeRef space, int64_t place,
+               int64_t tap) const {
+    Array start = b.iota(space, place) * static_cast<double>(strides[axis]);
+    Array offset = b.iota(space, tap) * static_cast<double>(dilations[axis]);
+    Array sum = start + offset;
+    return sum - b.extent(pads[axis]);
+  }
+
+  ShapeRef places, taps, pads;
+  AxesRef strides, dilations;
+};
+} // namespace
+
+/// With its channels last, a gather of an image copies whole rows.
+static Array getRows(Array image) {
+  Axes order = getAxes(rankOf(image), 1);
   order.push_back(1);
-  return b.transpose(op.getInput(), order);
+  return image.getBuilder().transpose(image, order);
 }
 
-/// The input as [n, places..., taps..., c].
-static Array gatherPatches(GraphBuilder &b, ConvKernelOp op) {
-  Array image = getInputRows(b, op);
-  ShapeRef places = getPlaces(op);
-  int64_t rank = std::ssize(places), last = rank - 1;
-  Shape space(places);
-  llvm::append_range(space, getTaps(op));
+/// As [n, places..., taps..., c].
+static Array gatherPatches(Array image, const Windows &windows) {
+  GraphBuilder &b = image.getBuilder();
+  int64_t rank = std::ssize(windows.places), last = rank - 1;
+  Shape space(windows.places);
+  llvm::append_range(space, windows.taps);
 
   // A few channels make short rows, so the last axis's taps join them first.
   constexpr int64_t fewChannels = 4;
-  bool takesLines = rank > 1 && isProvablyAtMost(shapeOf(op)[1], fewChannels);
+  bool takesLines =
+      rank > 1 && isProvablyAtMost(shapeOf(image)[1], fewChannels);
+  Array rows = getRows(image);
   Axes inputAxes(rank + 1, -1);
   inputAxes.front() = 0;
   if (takesLines) {
     Axes kept = getAxes(rank + 3, rank + 1);
     kept[rank] = -1;
-    Value line =
-        locate(b, op, last, {places.back(), space.pop_back_val()}, 0, 1);
-    image = b.gather(image, line, kept, {rank, rank + 1}, Bounds::Skip);
+    Value line = windows.locate(
+        b, last, {windows.places.back(), space.pop_back_val()}, 0, 1);
+    rows = b.gather(rows, line, kept, {rank, rank + 1}, Bounds::Skip);
     inputAxes.push_back(2 * rank);
   }
   inputAxes.push_back(2 * rank + 1);
   SmallVector<Value> positions;
   for (int64_t axis : llvm::seq(rank))
-    positions.push_back(takesLines && axis == last
-                            ? b.iota(space, axis)
-                            : locate(b, op, axis, space, axis, rank + axis));
-  return b.gather(image, positions, inputAxes,
-                  getAxes(std::ssize(space) + 1, 0), Bounds::Skip);
+    positions.push_back(
+        takesLines && axis == last
+            ? b.iota(space, axis)
+            : windows.locate(b, axis, space, axis, rank + axis));
+  return b.gather(rows, positions, inputAxes, getAxes(std::ssize(space) + 1, 0),
+                  Bounds::Skip);
 }
 
-/// The input as [taps..., n, places..., c].
-static Array gatherTaps(GraphBuilder &b, ConvKernelOp op) {
-  Shape space(getTaps(op));
+/// As [taps, n x places, c].
+static Array gatherTaps(Array image, const Windows &windows) {
+  GraphBuilder &b = image.getBuilder();
+  Extent n = shapeOf(image)[0], c = shapeOf(image)[1];
+  Shape space(windows.taps);
   int64_t rank = std::ssize(space);
-  space.push_back(shapeOf(op.getInput())[0]);
-  llvm::append_range(space, getPlaces(op));
+  space.push_back(n);
+  llvm::append_range(space, windows.places);
   SmallVector<Value> positions = {b.iota(space, rank)};
   for (int64_t axis : llvm::seq(rank))
-    positions.push_back(locate(b, op, axis, space, rank + 1 + axis, axis));
+    positions.push_back(windows.locate(b, axis, space, rank + 1 + axis, axis));
   Axes inputAxes(rank + 1, -1);
   inputAxes.push_back(std::ssize(space));
-  return b.gather(getInputRows(b, op), positions, inputAxes,
-                  getAxes(std::ssize(space)), Bounds::Skip);
+  Array taps = b.gather(getRows(image), positions, inputAxes,
+                        getAxes(std::ssize(space)), Bounds::Skip);
+  return b.reshape(taps,
+                   {product(windows.taps), n * product(windows.places), c});
+}
+
+/// Multiplies both sides of each square in [square, x, y] by `matrix`.
+template <size_t Rows, size_t Columns>
+static Array transformSquares(Array squares,
+                              const float (&matrix)[Rows][Columns]) {
+  GraphBuilder &b = squares.getBuilder();
+  SmallVector<float> both;
+  for (size_t row : llvm::seq(Rows * Rows))
+    for (size_t column : llvm::seq(Columns * Columns))
+      both.push_back(matrix[row / Rows][column / Columns] *
+                     matrix[row % Rows][column % Columns]);
+  auto type =
+      RankedTensorType::get({Rows * Rows, Columns * Columns}, b.getF32Type());
+  return b.matmul(b.constant(DenseElementsAttr::get(type, ArrayRef(both))),
+                  {M, Tap}, squares, {Tap, Place, C}, {M, Place, C});
+}
+
+static bool suitsWinograd(ConvKernelOp op) {
+  return dtypeOf(op) == DType::F32 && getTaps(op) == ShapeRef{3, 3} &&
+         op.getStrides() == AxesRef{1, 1} && op.getDilations() == AxesRef{1, 1};
+}
+
+/// The gradient as [taps, m, c], by Winograd's F(3x3, 2x2): 16 products for
+/// each tile of 4 places, in place of 36.
+static Array multiplyTiles(GraphBuilder &b, ConvKernelOp op) {
+  static constexpr float kInput[4][4] = {
+      {1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}};
+  static constexpr float kOutput[4][2] = {{1, 0}, {1, 1}, {1, -1}, {0, -1}};
+  static constexpr float kKernel[3][4] = {
+      {1, 0.5, 0.5, 0}, {0, 0.5, -0.5, 0}, {0, 0.5, 0.5, 1}};
+  Shape tiles = {ceilDiv(getPlaces(op)[0], 2), ceilDiv(getPlaces(op)[1], 2)};
+  Array input = gatherTaps(b(op.getInput()),
+                           {tiles, {4, 4}, op.getPads(), {2, 2}, {1, 1}});
+  Array output =
+      gatherTaps(b(op.getOutput()), {tiles, {2, 2}, {0, 0}, {2, 2}, {1, 1}});
+  output = transformSquares(b.transpose(output, {0, 2, 1}), kOutput);
+  input = transformSquares(input, kInput);
+  return transformSquares(
+      b.matmul(output, {Tap, M, Place}, input, {Tap, Place, C}, {Tap, M, C}),
+      kKernel);
+}
+
+/// The same for any kernel. A product for each tap packs its right operand
+/// faster than one for all.
+static Array multiplyTaps(GraphBuilder &b, ConvKernelOp op) {
+  Axes swap = getAxes(rankOf(op));
+  std::swap(swap[0], swap[1]);
+  Array taps = gatherTaps(b(op.getInput()), Windows::get(op));
+  Array output = b.reshape(b.transpose(op.getOutput(), swap),
+                           {shapeOf(op)[0], shapeOf(taps)[1]});
+  return b.matmul(output, {M, Place}, taps, {Tap, Place, C}, {Tap, M, C});
 }
 
 /// The places that a kernel of one tap reads, or null if some are padding.
@@ -131,18 +201,15 @@ Value exporter::convolveByProducts(GraphBuilder &b, ConvKernelOp op) {
     return b.reshape(addSamples(each), shapeOf(op));
   }
 
-  // A product for each tap packs its right operand faster than one for all.
   constexpr int64_t manyChannels = 32;
   if (isProvablyAtMost(manyChannels, c)) {
-    Array each = b.matmul(
-        b.reshape(b.transpose(output, {1, 0, 2}), {m, n * area}), {M, Place},
-        b.reshape(gatherTaps(b, op), {window, n * area, c}), {Tap, Place, C},
-        {Tap, M, C});
+    Array each = suitsWinograd(op) ? multiplyTiles(b, op) : multiplyTaps(b, op);
     return b.reshape(b.transpose(each, {1, 2, 0}), shapeOf(op));
   }
-  Array each = b.matmul(output, {N, M, Place},
-                        b.reshape(gatherPatches(b, op), {n, area, window, c}),
-                        {N, Place, Tap, C}, {N, M, Tap, C});
+  Array patches = gatherPatches(b(op.getInput()), Windows::get(op));
+  Array each =
+      b.matmul(output, {N, M, Place}, b.reshape(patches, {n, area, window, c}),
+               {N, Place, Tap, C}, {N, M, Tap, C});
   return b.reshape(b.transpose(addSamples(each), {0, 2, 1}), shapeOf(op));
 }
 

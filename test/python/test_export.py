@@ -191,6 +191,49 @@ def test_a_batch_norms_gradient_takes_two_nodes_and_bears_a_large_mean(headwater
     check_cases.compare("grad", dict(zip(expected, actual)), expected)
 
 
+@pytest.mark.parametrize("ratio", [0.0, 0.5])
+def test_attentions_gradient_sums_over_a_head_and_not_over_the_keys(headwater, ratio):
+    """A softmax ignores a shift of a whole row. So under any mask, the gradient of each row adds up to zero."""
+    text = f"""m (float[n, 3, 5, 40] scores, float[n, 3, 40, 2] values) => (float[n, 5, 3, 2] y) {{
+        ratio = Constant <value = float {{{ratio}}}> ()
+        training = Constant <value = bool {{1}}> ()
+        weights = Softmax (scores)
+        kept = Dropout (weights, ratio, training)
+        heads = MatMul (kept, values)
+        y = Transpose <perm = [0, 2, 1, 3]> (heads)
+    }}"""
+    headwater("grad", write_model(text), "--wrt", "scores", "-o", "grad.onnx")
+    graph = onnx.shape_inference.infer_shapes(onnx.load("grad.onnx")).graph
+    lengths = {value.name: value.type.tensor_type.shape.dim[-1:] for value in graph.value_info}
+    assert [lengths[node.input[0]][0].dim_value for node in graph.node if node.op_type == "ReduceSum"] == [2]
+
+    shapes = {"scores": (4, 3, 5, 40), "values": (4, 3, 40, 2), "y_grad": (4, 5, 3, 2)}
+    inputs = {name: random_floats(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    (gradient,) = check_cases.session(onnx.load("grad.onnx")).run(["scores_grad"], inputs)
+    assert np.abs(gradient).sum(-1).min() > 1e-2
+    np.testing.assert_allclose(gradient.sum(-1), 0, atol=1e-6)
+
+
+def test_upsampling_and_slices_with_steps_keep_their_elements(headwater):
+    text = """m (float[n, 40, 30] x) => (float[n, 40, 90] thrice, float[n, 40, 14] even, float[n, 40, 9] third) {
+        scales = Constant <value = float[3] {1, 1, 3}> ()
+        last = Constant <value = int64[1] {2}> ()
+        step = Constant <value = int64[1] {3}> ()
+        four = Constant <value = int64[1] {4}> ()
+        end = Constant <value = int64[1] {30}> ()
+        scaled = Mul (x, w)
+        thrice = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> (scaled, , scales)
+        even = Slice (x, last, end, last, last)
+        third = Slice (x, four, end, last, step)
+    }"""
+    headwater("grad", write_model(text, {"w": np.ones(30, np.float32)}), "--of", "thrice", "-o", "grad.onnx")
+    x = random_floats(2, 40, 30)
+    session = check_cases.session(onnx.load("grad.onnx"))
+    actual = session.run(["thrice", "even", "third"], {"x": x, "thrice_grad": random_floats(2, 40, 90)})
+    for value, expected in zip(actual, [x.repeat(3, 2), x[..., 2::2], x[..., 4::3]], strict=True):
+        np.testing.assert_array_equal(value, expected)
+
+
 def test_a_max_pool_in_a_training_graph_keeps_what_is_not_finite(headwater):
     text = "m (float[1, 1, 8] x) => (float[1, 1, 4] y) { y = MaxPool <kernel_shape = [2], strides = [2]> (x) }"
     headwater("grad", write_model(text, {}), "--wrt", "x", "-o", "grad.onnx")

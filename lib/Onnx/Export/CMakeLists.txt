@@ -1,4 +1,5 @@
 headwater_compiler_sources(
+  AttentionGradient.cpp
   BatchNorm.cpp
   Composites.cpp
   Convolution.cpp

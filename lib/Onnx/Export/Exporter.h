@@ -72,6 +72,8 @@ mlir::Value convolveByProducts(graph::GraphBuilder &b, graph::ConvKernelOp op);
 mlir::Value convolveWithMirror(graph::GraphBuilder &b,
                                graph::ConvTransposeOp op);
 mlir::Value interleaveTerms(graph::GraphBuilder &b, graph::AddOp sum);
+mlir::Value takePhase(graph::GraphBuilder &b, graph::SliceOp op);
+mlir::Value sumOverHeads(graph::GraphBuilder &b, graph::ReduceOp op);
 
 DType dtypeOf(mlir::Value value);
 

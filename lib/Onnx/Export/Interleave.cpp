@@ -1,5 +1,6 @@
-// The gradient of a pool's taps is a sum of pads with steps, each of which
-// takes five nodes. Here the terms are summed densely, and interleaved once.
+// A pool's taps are slices with steps, which are slow along a last axis. Their
+// gradient is a sum of pads with steps, each of which takes five nodes. Here
+// one transpose separates the phases, and one interleaves the dense sums.
 
 #include "Exporter.h"
 
@@ -8,6 +9,9 @@
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
+
+/// With more, a transpose moves too much that a slice would not read.
+static constexpr int64_t kMostPhases = 3;
 
 namespace {
 /// Zeros, with the input at `start`, `start + step`, ... along one axis. What
@@ -93,4 +97,37 @@ Value exporter::interleaveTerms(GraphBuilder &b, AddOp sum) {
   order.insert(order.begin() + axis + 1, 0);
   return b.sliceAxis(b.reshape(b.transpose(b.concat(parts, 0), order), whole),
                      axis, 0, shapeOf(sum)[axis]);
+}
+
+Value exporter::takePhase(GraphBuilder &b, SliceOp op) {
+  auto pad = op.getInput().getDefiningOp<PadOp>();
+  Value input = pad ? pad.getInput() : op.getInput();
+  int64_t last = rankOf(op) - 1, step = last < 0 ? 1 : op.getSteps().back();
+  if (step < 2 || step > kMostPhases || (pad && pad.getSteps().back() != 1))
+    return {};
+  if (!typeOf(op).isFloat() || (input.hasOneUse() && op.getInput().hasOneUse()))
+    return {};
+  for (int64_t other : llvm::seq(last))
+    if (!op.keepsAxis(other) || (pad && !pad.keepsAxis(other)))
+      return {};
+  auto sizes =
+      getConstants({op.getStarts().back() - (pad ? pad.getStarts().back() : 0),
+                    shapeOf(op).back(), shapeOf(input).back()});
+  if (!sizes || (*sizes)[2] % step != 0)
+    return {};
+  int64_t start = (*sizes)[0], length = (*sizes)[2] / step;
+  int64_t shift = llvm::divideFloorSigned(start, step);
+  int64_t first = std::max<int64_t>(shift, 0);
+  int64_t count = std::min(shift + (*sizes)[1], length) - first;
+  if (count <= 0)
+    return {};
+
+  Shape dense(shapeOf(input)), starts(dense.size(), 0);
+  dense.back() = length;
+  starts.back() = first - shift;
+  Array phases = b.transpose(b.reshape(input, {product(dense), step}), {1, 0});
+  Array phase =
+      b.reshape(b.sliceAxis(phases, 0, start - shift * step, 1), dense);
+  return b.pad(b.sliceAxis(phase, last, first, count), shapeOf(op), starts, {},
+               pad ? pad.getFill() : Value());
 }

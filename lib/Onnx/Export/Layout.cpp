@@ -104,6 +104,14 @@ Wire Emitter::expand(const Wire &input, ShapeRef shape) {
     return addWithOutputs("ConstantOfShape", extents(shape),
                           Wire{-1, input.dtype, Shape(shape)}, value)[0];
   }
+  // It repeats single elements slowly, as in upsampling, and transposes fast.
+  constexpr int64_t fewCopies = 4;
+  if (Extent count = product(input.shape);
+      product(needed) == needed.back() && count.estimate() > 1000 &&
+      isProvablyAtMost(needed.back(), fewCopies))
+    return transpose(expand(input.reshape({1, count}), {needed.back(), count}),
+                     {1, 0})
+        .reshape(shape);
   return add("Expand", {input, extents(needed)}, shape);
 }
 

@@ -147,6 +147,10 @@ static Value findQuicker(Operation *op, DenseSet<Value> &mixed) {
     return findSoftmax(b, power);
   if (auto sum = dyn_cast<AddOp>(op))
     return interleaveTerms(b, sum);
+  if (auto slice = dyn_cast<SliceOp>(op))
+    return takePhase(b, slice);
+  if (auto total = dyn_cast<ReduceOp>(op))
+    return sumOverHeads(b, total);
   if (auto difference = dyn_cast<SubOp>(op))
     return gatherAffineTerms(b, difference);
   if (auto gradient = dyn_cast<ConvKernelOp>(op))

@@ -106,12 +106,14 @@ def open_session(path: pathlib.Path) -> ort.InferenceSession:
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def measure(folder: pathlib.Path, rounds: int) -> dict[str, float]:
+def measure(folder: pathlib.Path, rounds: int, rows: int) -> dict[str, float]:
     for command in ("optimize", "grad"):
         program = pathlib.Path(os.environ.get("HEADWATER_BIN", ROOT / "build" / "bin"), "headwater")
         line = [program, command, folder / "model.onnx", "-o", folder / f"{command}.onnx"]
         subprocess.run(line, check=True, capture_output=True)
-    inputs = dict(np.load(folder / "inputs.npz"))
+    inputs = {
+        name: np.resize(array, (rows, *array.shape[1:])) for name, array in np.load(folder / "inputs.npz").items()
+    }
     sessions = {name: open_session(folder / f"{name}.onnx") for name in ("model", "optimize", "grad")}
 
     def run(name: str) -> float:
@@ -137,6 +139,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", choices=[*NAMES, "shallow_resnet"], help="by default, the zoo's")
     parser.add_argument("--exporter", action="append", choices=EXPORTERS, help="repeatable; by default, both")
     parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--batch-size", type=int, default=3, help="a larger batch repeats the same 3 rows")
     args = parser.parse_args()
 
     misses = 0
@@ -147,7 +150,7 @@ def main() -> int:
             folder = args.dir / f"{name}-{exporter}"
             if not (folder / "inputs.npz").exists():
                 write_model(name, exporter, folder)
-            result = measure(folder, args.rounds)
+            result = measure(folder, args.rounds, args.batch_size)
             print(json.dumps({"model": folder.name} | result), flush=True)
             misses += result["optimize"] > MAX_OPTIMIZED or result["grad"] > MAX_GRAD
     return 1 if misses else 0

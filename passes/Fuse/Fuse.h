@@ -3,6 +3,7 @@
 #ifndef HEADWATER_PASSES_FUSE_FUSE_H
 #define HEADWATER_PASSES_FUSE_FUSE_H
 
+#include "headwater/Dialect/Graph/Reshape.h"
 #include "headwater/Dialect/Plan/Locality.h"
 
 #include "llvm/ADT/SetVector.h"
@@ -24,8 +25,11 @@ void prepare(mlir::Block &body, const Options &options);
 /// Whether a kernel can hold the op. Any other op needs its operands in memory.
 bool isFusible(mlir::Operation *op);
 
-mlir::Value skipReshapes(mlir::Value value);
 void eraseDeadOps(mlir::Block &body);
+
+/// Lets the kernels that compute the pieces of an array store them where they
+/// belong, so that no kernel has to put them together.
+void writePiecesInPlace(mlir::Block &body);
 
 /// Who combines the elements of a reduction.
 enum class ReductionForm : uint8_t {

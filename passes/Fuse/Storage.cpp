@@ -29,13 +29,7 @@ bool fuse::isFusible(Operation *op) {
   return isa<ExtentOp, IotaOp, RandomMaskOp, RandomUniformOp, BroadcastOp,
              ReshapeOp, TransposeOp, SliceOp, PadOp, ConcatOp, GatherOp,
              ScatterOp, ReduceOp, CumSumOp, ArgSortOp, MatMulOp,
-             plan::PartialReduceOp>(op);
-}
-
-Value fuse::skipReshapes(Value value) {
-  while (auto reshape = value.getDefiningOp<ReshapeOp>())
-    value = reshape.getInput();
-  return value;
+             plan::PartialReduceOp, plan::PlaceOp>(op);
 }
 
 bool Storage::isStored(Value value) const {

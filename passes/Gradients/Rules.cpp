@@ -4,6 +4,7 @@
 #include "Backward.h"
 
 #include "headwater/Dialect/Graph/Loop.h"
+#include "headwater/Dialect/Graph/Reshape.h"
 
 #include <numbers>
 
@@ -146,6 +147,39 @@ void RuleTable::addPointwise() {
 // Movement
 //===----------------------------------------------------------------------===//
 
+/// The axis in whose place `op` puts those of its only index, if it does.
+static std::optional<int64_t> getTakenAxis(GatherOp op) {
+  ArrayRef<int64_t> added = op.getIndexAxes();
+  int64_t axis = llvm::find(op.getInputAxes(), -1) - op.getInputAxes().begin();
+  Axes others = getAxes(rankOf(op), added);
+  others.insert(others.begin() + std::min(axis, std::ssize(others)), -1);
+  if (op.getInputAxes() != ArrayRef(others) ||
+      !llvm::equal(added, llvm::seq(axis, axis + std::ssize(added))))
+    return std::nullopt;
+  return axis;
+}
+
+static void differentiateGather(Backward &b, GatherOp op) {
+  Value input = op.getInput();
+  auto promise = skipReshapes(op.getIndices()[0]).getDefiningOp<LiveIndexOp>();
+  std::optional<int64_t> axis = getTakenAxis(op);
+  if (!promise || !axis)
+    return b.add(input,
+                 b.scatter(b.splatLike(0, input), b.grad(), op.getIndices(),
+                           op.getInputAxes(), op.getIndexAxes(), Combiner::Add,
+                           op.getBounds()));
+
+  // Each row takes the gradient of its live reader, if it has one.
+  Shape shape(shapeOf(input));
+  Extent rows = shape[*axis], reads = typeOf(promise).getNumElements();
+  Array live = where(b(promise.getLive()), b(promise.getIndex()), -1);
+  Value reader =
+      b.scatter(b.splat(-1, typeOf(promise).withShape(rows)), b.iota(reads),
+                b.reshape(live, reads), -1, 0, Combiner::Assign, Bounds::Skip);
+  shape[*axis] = reads;
+  b.add(input, b.take(b.reshape(b.grad(), shape), reader, *axis, Bounds::Skip));
+}
+
 static void differentiateScatter(Backward &b, ScatterOp op) {
   auto gather = [&](Value from) {
     return b.gather(from, op.getIndices(), op.getInputAxes(), op.getIndexAxes(),
@@ -222,13 +256,7 @@ void RuleTable::addMovement() {
       start += size;
     }
   });
-  rule<GatherOp>([](Backward &b, GatherOp op) {
-    Array g = b.grad();
-    b.add(op.getInput(),
-          b.scatter(b.splatLike(0, op.getInput()), g, op.getIndices(),
-                    op.getInputAxes(), op.getIndexAxes(), Combiner::Add,
-                    op.getBounds()));
-  });
+  rule<GatherOp>(differentiateGather);
   rule<ScatterOp>(differentiateScatter);
 }
 
@@ -374,7 +402,7 @@ static void differentiateAttention(Backward &b, AttentionOp op) {
       b.grad(), op.getScaleAttr(), op.getMaskValueAttr(),
       op.getZeroEmptyRowsAttr(), op.getCausalAttr(), op.getAlibiSlopesAttr(),
       op.getDropoutRatioAttr(), op.getDropoutStreamAttr(),
-      op.getMaxLengthsAttr());
+      op.getMaxLengthsAttr(), op.getUnpaddedAttr());
   b.add(op.getQuery(), grad.getQueryGrad());
   b.add(op.getKey(), grad.getKeyGrad());
   b.add(op.getValue(), grad.getValueGrad());

@@ -420,7 +420,8 @@ void Matcher::rewrite() {
       /*keyStarts=*/Value(), scores.scale,
       mask ? b.getF64FloatAttr(scores.maskValue) : FloatAttr(), zeroEmptyRows,
       /*causal=*/false, /*alibiSlopes=*/DenseF32ArrayAttr(), dropoutRatio,
-      /*dropoutStream=*/IntegerAttr(), /*maxLengths=*/ExtentsAttr());
+      /*dropoutStream=*/IntegerAttr(), /*maxLengths=*/ExtentsAttr(),
+      /*unpadded=*/ExtentAttr());
   Array arranged = space.arrange(b, {op.getResult(), output}, result.layout);
   result.value.replaceAllUsesWith(
       b.cast(arranged, elementTypeOf(result.value)));

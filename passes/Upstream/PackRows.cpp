@@ -75,17 +75,27 @@ Value Packer::get(GraphBuilder &b, Value value, const LiveRows &wanted) {
       copy != copies[value].end())
     return copy->value;
 
+  // Only a gradient gains by the promise.
+  auto markLive = [&](Value index, Value live) -> Value {
+    if (!typeOf(value).isFloat())
+      return index;
+    return LiveIndexOp::create(b, index.getLoc(), index, live);
+  };
   Value copy;
   if (source && (!wanted || wanted.axes == source->live.axes)) {
-    Value index = source->live.rows->position;
-    if (wanted)
-      index = b.take(index, sets.pack(wanted.rows, {}).runs[0].index, 0);
+    Value index = source->live.rows->position, live = source->live.rows->mask;
+    if (wanted) {
+      Value list = sets.pack(wanted.rows, {}).runs[0].index;
+      index = b.take(index, list, 0);
+      live = b.take(live, list, 0) & b(wanted.rows->isLive);
+    }
     copy = reread(b, source->value, shapeOf(value),
-                  sets.pack(source->live.rows, source->live.axes), index,
-                  /*asWhole=*/!wanted);
+                  sets.pack(source->live.rows, source->live.axes),
+                  markLive(index, live), /*asWhole=*/!wanted);
   } else {
-    copy = extract(b, get(b, value, {}), shapeOf(value), {},
-                   sets.pack(wanted.rows, wanted.axes));
+    Cut cut = sets.pack(wanted.rows, wanted.axes);
+    cut.runs[0].index = markLive(cut.runs[0].index, wanted.rows->isLive);
+    copy = extract(b, get(b, value, {}), shapeOf(value), {}, cut);
   }
   copies[value].push_back({wanted, copy});
   return copy;
@@ -225,6 +235,9 @@ bool Packer::packAttention(GraphBuilder &b, AttentionOp op) {
     ragged.getKeyLengthsMutable().assign(lengths);
   boundLengths(b, ragged, {shapeOf(op.getQuery())[1], shapeOf(op.getKey())[1]},
                bucket);
+  if (bucket)
+    ragged.setUnpadded(sets.getUnpadded(queries, keys, op.getKeyLengths(),
+                                        *ragged.getMaxLengths()));
   Shape shape(shapeOf(query));
   shape.back() = shapeOf(value).back();
   ragged.getResult().setType(op.getResult().getType().withShape(shape));
@@ -246,7 +259,10 @@ void Packer::redirectGather(GraphBuilder &b, GatherOp op) {
   if (form->live.axes != getWholeAxes(shapeOf(op.getInput()), axis))
     return;
   Value index = get(b, op.getIndices()[0], {});
-  op->setOperands({form->value, b.take(form->live.rows->position, index, 0)});
+  Value position = b.take(form->live.rows->position, index, 0);
+  if (auto promise = index.getDefiningOp<LiveIndexOp>())
+    position = b.make<LiveIndexOp>(position, promise.getLive());
+  op->setOperands({form->value, position});
 }
 
 void Packer::visit(Operation *op) {

@@ -74,6 +74,8 @@ RowSet *RowSets::getGated(Operation *op, Value gate, bool isZero) {
 RowSet *RowSets::getGathered(GatherOp op, ArrayRef<int64_t> axes) {
   SmallVector<Value> indices(op.getIndices());
   ArrayRef<int64_t> indexAxes = op.getIndexAxes();
+  if (auto promise = indices[0].getDefiningOp<LiveIndexOp>())
+    indices[0] = promise.getIndex();
   // A packed set's index is the start of a list that holds no other rows. The
   // list does not wait for the count, so both counts can be read at once.
   if (auto slice = indices[0].getDefiningOp<SliceOp>();
@@ -241,9 +243,18 @@ RowSet *RowSets::getPrefix(AttentionOp op, RowSet *rows) {
     return rows;
   RowSet *&set = lookUp('p', {rows, keyOf(shape)});
   b.setLoc(op.getLoc());
-  if (!set)
-    set = addPrefix(getEnds(b, rows, shape), shape[1], addCause(op), rows);
-  return set;
+  if (set)
+    return set;
+  Array ends = getEnds(b, rows, shape);
+  if (bucket) {
+    // Attention gains more by whole sequences than a few rows cost, such as the
+    // last ones, which have no next token to predict.
+    Array whole = b.extent(shape[1]);
+    Array spared = b.extent(ceilDiv(shape[1], 128));
+    ends = where(lessOrEqual(whole - spared, b.reduce(Reduction::Min, ends, 0)),
+                 whole, ends);
+  }
+  return set = addPrefix(ends, shape[1], addCause(op), rows);
 }
 
 RowSet *RowSets::getVisibleKeys(AttentionOp op, const Visibility &visibility) {
@@ -328,6 +339,24 @@ Array RowSets::getCapacity(Array count, Extent rows) {
   return (count + step - 1) / step * step;
 }
 
+Extent RowSets::getUnpadded(RowSet *queries, RowSet *keys, Value keyLengths,
+                            ArrayRef<Extent> bounds) {
+  Key key = {queries, keys, keyLengths.getImpl(), keyOf(bounds)};
+  auto [known, isNew] = unpadded.try_emplace(key);
+  if (!isNew)
+    return known->second;
+  Array seen = b(keys->lengths);
+  if (keyLengths)
+    seen = min(seen, b.cast(keyLengths, b.getI64Type()));
+  Array isWhole = equal(b(queries->lengths), b.extent(bounds[0])) &
+                  equal(seen, b.extent(bounds[1]));
+  known->second = dependencies.makeCount("unpadded");
+  b.create<ReadExtentOp>(
+      b.cast(b.reduce(Reduction::Min, isWhole, 0), b.getI64Type()),
+      known->second);
+  return known->second;
+}
+
 Cut RowSets::pack(RowSet *rows, ArrayRef<SubAxis> axes) {
   if (!rows->index) {
     b.setLoc(rows->cause->op->getLoc());
@@ -351,6 +380,7 @@ Cut RowSets::pack(RowSet *rows, ArrayRef<SubAxis> axes) {
         count);
     rows->index = b.sliceAxis(list, 0, 0, count);
     rows->position = max(place, 0);
+    rows->isLive = less(b.iota(count), b.sumAll(ones));
   }
   return {SubAxes(axes), {}, {{0, shapeOf(rows->index)[0], 1, rows->index}}};
 }

@@ -53,8 +53,9 @@ struct RowSet {
 
   /// These exist once the set is packed. `index` lists its rows, and then
   /// repeats the last one up to the capacity. `position` gives each row's place
-  /// in that list, and some place to the rows that have none.
-  mlir::Value index = {}, position = {};
+  /// in that list, and some place to the rows that have none. `isLive` is false
+  /// for the list's repeats.
+  mlir::Value index = {}, position = {}, isLive = {};
 
   bool contains(const RowSet *other) const {
     return other == this || subsets.contains(other);
@@ -94,6 +95,11 @@ public:
   /// Each sequence's rows up to its last one in `rows`, and at least one.
   RowSet *getPrefix(graph::AttentionOp op, RowSet *rows);
 
+  /// A count that is 1 if every sequence has as many queries, and as many keys
+  /// that `keyLengths` shows, as the two `bounds`. Otherwise it is 0.
+  Extent getUnpadded(RowSet *queries, RowSet *keys, mlir::Value keyLengths,
+                     llvm::ArrayRef<Extent> bounds);
+
   /// The cut that stores just `rows` along `axes`.
   Cut pack(RowSet *rows, llvm::ArrayRef<SubAxis> axes);
 
@@ -124,6 +130,7 @@ private:
   std::deque<Cause> causes;
   std::deque<Visibility> visibilities;
   std::map<std::pair<char, Key>, RowSet *> cache;
+  std::map<Key, Extent> unpadded;
 };
 
 } // namespace headwater::upstream

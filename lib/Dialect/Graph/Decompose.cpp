@@ -80,9 +80,13 @@ Results headwater::graph::detail::expand(GraphBuilder &b, CrossEntropyOp op) {
   return {b.cast(ignored ? where(ignored, 0, loss) : loss, elementTypeOf(op))};
 }
 
+Results headwater::graph::detail::expand(GraphBuilder &, LiveIndexOp op) {
+  return {op.getIndex()};
+}
+
 SmallVector<Value> headwater::graph::decompose(GraphBuilder &b, Operation *op) {
   return llvm::TypeSwitch<Operation *, Results>(op)
       .Case<GeluOp, DropoutOp, SoftmaxOp, NormalizeOp, CrossEntropyOp,
-            AttentionOp, AttentionGradOp, ConvOp, ConvTransposeOp,
+            LiveIndexOp, AttentionOp, AttentionGradOp, ConvOp, ConvTransposeOp,
             ConvKernelOp>([&](auto known) { return expand(b, known); });
 }

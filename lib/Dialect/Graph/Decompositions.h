@@ -17,6 +17,7 @@ Results expand(GraphBuilder &b, DropoutOp op);
 Results expand(GraphBuilder &b, SoftmaxOp op);
 Results expand(GraphBuilder &b, NormalizeOp op);
 Results expand(GraphBuilder &b, CrossEntropyOp op);
+Results expand(GraphBuilder &b, LiveIndexOp op);
 Results expand(GraphBuilder &b, AttentionOp op);
 Results expand(GraphBuilder &b, AttentionGradOp op);
 Results expand(GraphBuilder &b, ConvOp op);

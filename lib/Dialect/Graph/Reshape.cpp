@@ -36,3 +36,9 @@ headwater::graph::getReshapeGroups(ArrayRef<Extent> from, ArrayRef<Extent> to) {
     groups.push_back({Axes(left), Axes(right)});
   return groups;
 }
+
+mlir::Value headwater::graph::skipReshapes(mlir::Value value) {
+  while (auto reshape = value.getDefiningOp<ReshapeOp>())
+    value = reshape.getInput();
+  return value;
+}

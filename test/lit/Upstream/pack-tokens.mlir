@@ -19,7 +19,9 @@
 // CHECK:     graph.attention {{.*}} query_starts
 // CHECK:     graph.matmul {{.*}}?labelled, 4]>
 // BUCKET-LABEL: func @library_attention_becomes_ragged
-// BUCKET: graph.attention {{.*}}extents[64 * floordiv(s + 63, 64), 64 * floordiv(s + 63, 64)]
+// BUCKET: graph.read_extent %{{.*}} as <?unpadded>
+// BUCKET-NOT: as <?unpadded
+// BUCKET: graph.attention {{.*}}extents[64 * floordiv(s + 63, 64), 64 * floordiv(s + 63, 64)]{{.*}}?unpadded
 func.func @library_attention_becomes_ragged(%x: !tokens, %w: !weight, %v: !graph.array<f32[2, 4, 4]>, %n: !graph.array<i32[b]>, %y: !rows) -> !losses {
   %0 = graph.matmul "bshk,kn->bshn" %x, %w : !tokens, !weight -> !tokens
   %1:2 = graph.attention %0, %0, %0 key_lengths %n {scale = 1.0} : (!tokens, !tokens, !tokens, !graph.array<i32[b]>) -> (!tokens, !sums)

@@ -68,6 +68,19 @@ def Graph_CrossEntropyOp : Graph_CompositeOp<"cross_entropy"> {
   }];
 }
 
+def Graph_LiveIndexOp : Graph_CompositeOp<"live_index", [
+    AllTypesMatch<["index", "result"]>, Graph_BoolsLike<"result", "live">]> {
+  let summary = "The index, with a promise about the gathers that take it";
+  let description = [{
+    Where `live` holds, the indices are distinct and not negative. What is read
+    at the others has no effect on any result. So the gradient of such a gather
+    has nothing to add up, and is a gather too.
+  }];
+  let arguments = (ins Graph_IntArray:$index, Graph_BoolArray:$live);
+  let assemblyFormat = "$index `,` $live attr-dict `:` type($result)";
+  let hasVerifier = 0;
+}
+
 //===----------------------------------------------------------------------===//
 // Attention
 //===----------------------------------------------------------------------===//
@@ -84,7 +97,8 @@ defvar kAttentionAttributes = (ins
   OptionalAttr<DenseF32ArrayAttr>:$alibiSlopes,
   DefaultValuedAttr<Graph_Double, "0.0">:$dropoutRatio,
   OptionalAttr<Graph_Int>:$dropoutStream,
-  OptionalAttr<Graph_Extents>:$maxLengths);
+  OptionalAttr<Graph_Extents>:$maxLengths,
+  OptionalAttr<Graph_Extent>:$unpadded);
 
 defvar kAttentionFormat = [{
   $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`keep` $keep^)?
@@ -119,6 +133,8 @@ def Graph_AttentionOp
       other positions are zero. `maxLengths` bounds the queries and the keys of
       a sequence. The first axis of `logSumExp` and of the bias is then the
       sequence, and their positions count from its start.
+    - `unpadded` is 0, unless every sequence is as long as `maxLengths` allows,
+      no position is left over, and `keyLengths` hides nothing.
   }];
   let arguments = !con(kAttentionOperands, kAttentionAttributes);
   let results = (outs Graph_FloatArray:$result, Graph_FloatArray:$logSumExp);

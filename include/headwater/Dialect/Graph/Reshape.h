@@ -20,6 +20,9 @@ struct ReshapeGroup {
 llvm::SmallVector<ReshapeGroup> getReshapeGroups(llvm::ArrayRef<Extent> from,
                                                  llvm::ArrayRef<Extent> to);
 
+/// The value that `value` is a reshape of, or else itself.
+mlir::Value skipReshapes(mlir::Value value);
+
 } // namespace headwater::graph
 
 #endif // HEADWATER_DIALECT_GRAPH_RESHAPE_H

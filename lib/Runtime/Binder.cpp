@@ -52,9 +52,9 @@ private:
   BoundView bindMatrix(const View *view, Sizes sizes);
   ConvolutionArray bindArray(const ConvolutionView &array);
 
-  /// Appends the arguments to `words`, and returns their buffers' size.
-  int64_t bindArguments(const Arguments *arguments,
-                        std::vector<uint64_t> &words);
+  /// Appends the arguments of a launch to `words`, and returns its traffic.
+  template <typename Op>
+  int64_t bindArguments(const Op &op, std::vector<uint64_t> &words);
 
   /// These return nothing for a command with no work.
   std::optional<BoundCommand> bindOperation(const Command &command);
@@ -123,10 +123,10 @@ BoundView Binder::bindMatrix(const View *view, Sizes sizes) {
   return bound;
 }
 
-int64_t Binder::bindArguments(const Arguments *arguments,
-                              std::vector<uint64_t> &words) {
+template <typename Op>
+int64_t Binder::bindArguments(const Op &op, std::vector<uint64_t> &words) {
   int64_t bytes = 0;
-  for (const Argument *argument : items(arguments)) {
+  for (const Argument *argument : items(op.arguments())) {
     if (argument->kind() == ArgumentKind::Extent) {
       words.push_back(extents[argument->value()]);
       continue;
@@ -134,14 +134,14 @@ int64_t Binder::bindArguments(const Arguments *arguments,
     words.push_back(getPointer(argument->buffer(), argument->value()));
     bytes += buffers[argument->buffer()].size;
   }
-  return bytes;
+  return op.traffic() ? std::min(getCount(*op.traffic()), bytes) : bytes;
 }
 
 std::optional<BoundCommand> Binder::bindLaunch(const Launch &op) {
   BoundLaunch bound{op.kernel(), getCount(op.blocks()), {control}};
   if (bound.blocks == 0)
     return std::nullopt;
-  bound.bytes = bindArguments(op.arguments(), bound.words);
+  bound.bytes = bindArguments(op, bound.words);
   return bound;
 }
 
@@ -170,7 +170,7 @@ std::optional<BoundCommand> Binder::bindGroup(const GroupLaunch &op) {
   for (const GroupMember *member : members) {
     size_t rowEnd = tables.size() + stride;
     tables.push_back(member->body());
-    bound.bytes += bindArguments(member->arguments(), tables);
+    bound.bytes += bindArguments(*member, tables);
     tables.resize(rowEnd);
   }
   return bound;
@@ -183,6 +183,12 @@ std::optional<BoundCommand> Binder::bindMatmul(const Matmul &op) {
     return std::nullopt;
   BoundView result = bindMatrix(op.result(), {batch, m, n});
   check(batch == 1 || result.strides[0] > 0, "a matmul's results overlap");
+  check(!op.gelu() || (result.strides[2] == 1 && result.strides[1] == n &&
+                       (batch == 1 || result.strides[0] / n == m)),
+        "a matmul has a gelu, but its result is not dense");
+  auto isFresh = [&](const Address *address) {
+    return !address || buffers[address->buffer()].isFresh;
+  };
   return BoundMatmul{
       .batch = batch,
       .m = m,
@@ -197,7 +203,19 @@ std::optional<BoundCommand> Binder::bindMatmul(const Matmul &op) {
       .bias = bindAddress(op.bias(), n),
       .addend = bindAddress(op.addend(), 1, Sizes{batch, m, n}, result.strides),
       .allowTf32 = op.allow_tf32(),
-      .mayOverwriteResult = buffers[op.result()->address()->buffer()].isFresh};
+      .mayOverwriteResult =
+          isFresh(op.result()->address()) && isFresh(op.gelu()),
+      .gelu = bindAddress(op.gelu(), 1, Sizes{batch, m, n}, result.strides)};
+}
+
+/// Makes an ordinary batch of packed sequences that are all whole, since cuDNN
+/// is faster without their starts and lengths.
+static void unpack(BoundAttention &op) {
+  for (BoundView *view : {&op.query, &op.result, &op.queryGrad, &op.resultGrad})
+    view->strides[0] = op.queryLength * view->strides[2];
+  for (BoundView *view : {&op.key, &op.value, &op.keyGrad, &op.valueGrad})
+    view->strides[0] = op.keyLength * view->strides[2];
+  op.queryStarts = op.keyStarts = op.keyLengths = 0;
 }
 
 std::optional<BoundCommand> Binder::bindAttention(const Attention &op) {
@@ -251,6 +269,14 @@ std::optional<BoundCommand> Binder::bindAttention(const Attention &op) {
   std::optional<int64_t> rowCount = getCheckedSize(DType::U8, rows);
   check(rowCount.has_value(), "an attention has too many rows");
   bound.logSumExp = bindAddress(op.log_sum_exp(), rowCount.value_or(0));
+
+  auto isFilled = [&](int64_t capacity, int64_t length) {
+    return static_cast<__int128>(bound.batch) * length == capacity;
+  };
+  if (bound.isPacked() && op.unpadded() && getCount(*op.unpadded()) != 0 &&
+      problem.empty() && isFilled(bound.queryCapacity, bound.queryLength) &&
+      isFilled(bound.keyCapacity, bound.keyLength))
+    unpack(bound);
   return bound;
 }
 
@@ -399,14 +425,14 @@ static CommandTiming describe(const BoundMatmul &op) {
   };
   int64_t operands =
       op.k * (op.m * getCopies(op.lhs) + op.n * getCopies(op.rhs));
-  int64_t results = op.batch * op.m * op.n * (op.addend ? 2 : 1);
+  int64_t results = op.batch * op.m * op.n * (1 + !!op.addend + !!op.gelu);
   return {.kind = "matmul",
-          .name =
-              fmt::format("{} batch={} m={} n={} k={} {}{}{} -> {}{}{}",
-                          getName(op.operandType), op.batch, op.m, op.n, op.k,
-                          getOrder(op.lhs), getOrder(op.rhs),
-                          getOrder(op.result), getName(op.resultType),
-                          op.bias ? " bias" : "", op.addend ? " addend" : ""),
+          .name = fmt::format(
+              "{} batch={} m={} n={} k={} {}{}{} -> {}{}{}{}",
+              getName(op.operandType), op.batch, op.m, op.n, op.k,
+              getOrder(op.lhs), getOrder(op.rhs), getOrder(op.result),
+              getName(op.resultType), op.bias ? " bias" : "",
+              op.addend ? " addend" : "", op.gelu ? " gelu" : ""),
           .bytes = operands * getWidth(op.operandType) +
                    results * getWidth(op.resultType),
           .flops = 2 * op.batch * op.m * op.n * op.k};
@@ -424,10 +450,10 @@ static CommandTiming describe(const BoundAttention &op) {
   int64_t products = op.isBackward() ? 2 * width + op.headSize : width;
   return {.kind = "attention",
           .name = fmt::format(
-              "attention {} {} batch={} heads={} queries={} keys={} size={}",
+              "attention {} {} batch={} heads={} queries={} keys={} size={}{}",
               op.isBackward() ? "backward" : "forward", getName(op.dtype),
               op.batch, op.queryHeads, op.queryLength, op.keyLength,
-              op.headSize),
+              op.headSize, op.isPacked() ? " packed" : ""),
           .bytes = elements * getWidth(op.dtype) * (op.isBackward() ? 2 : 1),
           .flops = 2 * scores * products};
 }

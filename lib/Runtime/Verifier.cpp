@@ -66,6 +66,10 @@ private:
   void verifyCollective(const Collective &op);
 
   void useExtent(uint32_t extent);
+  void useOptionalExtent(std::optional<uint32_t> extent) {
+    if (extent)
+      useExtent(*extent);
+  }
   void useKernel(uint32_t kernel);
   /// These return the buffer's type; Invalid for an absent operand.
   DType useBuffer(uint32_t index);
@@ -199,9 +203,9 @@ void EntryVerifier::verifyMatmul(const Matmul &op) {
   check(isFloat(operandType) && useView(op.rhs()) == operandType &&
             isOneOf(resultType, {operandType, DType::F32}),
         "a matmul's operands are missing or of the wrong types");
-  for (const Address *term : {op.bias(), op.addend()})
+  for (const Address *term : {op.bias(), op.addend(), op.gelu()})
     check(!term || useAddress(term) == resultType,
-          "a matmul's bias or addend is not of the result's type");
+          "a matmul's bias, addend or gelu is not of the result's type");
 }
 
 void EntryVerifier::verifyAttention(const Attention &op) {
@@ -235,6 +239,7 @@ void EntryVerifier::verifyAttention(const Attention &op) {
   if (op.query_starts()) {
     useExtent(op.query_capacity());
     useExtent(op.key_capacity());
+    useOptionalExtent(op.unpadded());
   }
 }
 
@@ -286,11 +291,13 @@ void EntryVerifier::verifyOperation(const Command &command) {
   if (const Launch *launch = command.operation_as_Launch()) {
     useKernel(launch->kernel());
     useExtent(launch->blocks());
+    useOptionalExtent(launch->traffic());
     verifyArguments(launch->arguments());
   } else if (const GroupLaunch *group = command.operation_as_GroupLaunch()) {
     useKernel(group->kernel());
     for (const GroupMember *member : items(group->members())) {
       useExtent(member->blocks());
+      useOptionalExtent(member->traffic());
       verifyArguments(member->arguments());
     }
   } else if (const Matmul *matmul = command.operation_as_Matmul()) {

@@ -50,13 +50,15 @@ def test_2000_steps_of_changing_shapes_take_no_more_memory(zoo, device):
     assert host_after <= host_before + 4 * 2**20
 
 
-def test_a_stored_program_resumes_a_stored_checkpoint(headwater):
+@pytest.mark.parametrize("program", ["probe.hwp", "probe-version-2.hwp"])
+def test_a_stored_program_resumes_a_stored_checkpoint(headwater, program):
     """They come from `compile --arch x86-64-v2` of small_models.write_probe(), and from two steps of this run."""
     if headwater.device != "cpu":
         pytest.skip("the stored program is for the CPU")
     import torch
 
     shutil.copytree(STORED, "saved")
+    Path("saved", program).rename("saved/probe.hwp")
     np.savez("data.npz", x=np.arange(1, 6, dtype=np.float32)[:, None] / 10)
     flags = ["--data", "data.npz", "--batch-size", 1, "--no-shuffle", "--lr", 0.1, "--steps", 5, "--log", "log.jsonl"]
     headwater("headwater-run", "saved/probe.hwp", *flags, "--checkpoint", "saved", "--resume", "-o", "out.safetensors")

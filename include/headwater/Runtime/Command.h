@@ -25,7 +25,7 @@ struct BoundLaunch {
   int64_t blocks = 0;
   /// All of the kernel's arguments, starting with the Control block.
   std::vector<uint64_t> words;
-  /// The size of the buffers that it is given.
+  /// How much it reads and writes.
   int64_t bytes = 0;
 };
 
@@ -49,6 +49,7 @@ struct BoundMatmul {
   /// Whether the result holds nothing of value while the command is prepared,
   /// so that algorithms may be timed on it.
   bool mayOverwriteResult = false;
+  DevicePointer gelu = 0;
 };
 
 /// An Attention. Its batch and lengths may be zero.

@@ -21,7 +21,7 @@
 namespace headwater {
 
 /// The version of Program.fbs and of this file that the compiler writes.
-inline constexpr uint32_t kProgramVersion = 1;
+inline constexpr uint32_t kProgramVersion = 2;
 
 /// What every kernel can see. It lives in device memory.
 struct Control {

@@ -45,10 +45,22 @@ public:
   }
 
   absl::StatusOr<std::vector<Measurement>> profile() override {
-    ABSL_ASSIGN_OR_RETURN(std::vector<float> times, context.time(steps));
+    // The host gets a head start, so that no step is charged with its launch.
+    constexpr int64_t headStart = 1 << 20;
+    ABSL_ASSIGN_OR_RETURN(Step pause,
+                          context.prepareBuiltin("pause", {1}, headStart));
+    ABSL_RETURN_IF_ERROR(pause.enqueue());
+    // Steps that do nothing show what the timing itself takes.
+    constexpr size_t idleSteps = 8;
+    std::vector<Step> timed = steps;
+    timed.insert(timed.end(), idleSteps, {"", [] { return absl::OkStatus(); }});
+    ABSL_ASSIGN_OR_RETURN(std::vector<float> times, context.time(timed));
+    float overhead = *std::min_element(times.end() - idleSteps, times.end());
+
     std::vector<Measurement> measurements;
     for (size_t i = 0; i < steps.size(); ++i)
-      measurements.push_back({steps[i].library, times[i]});
+      measurements.push_back(
+          {steps[i].library, std::max(times[i] - overhead, 0.0F)});
     return measurements;
   }
 

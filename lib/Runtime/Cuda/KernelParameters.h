@@ -37,6 +37,12 @@ struct EpilogueParameters {
   uint64_t bias, addend;
 };
 
+struct GeluParameters {
+  int64_t count;
+  uint64_t source;
+  Operand target;
+};
+
 struct ConvolutionParameters {
   ConvolutionGeometry geometry;
   FloatType type;

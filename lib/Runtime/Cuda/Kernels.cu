@@ -35,6 +35,9 @@ DEVICE int64_t clamp(int64_t value, int64_t low, int64_t high) {
   return value < low ? low : (value > high ? high : value);
 }
 
+DEVICE float exp(float x) { return __nvvm_ex2_approx_f(x * 1.44269504F); }
+DEVICE float log(float x) { return __nvvm_lg2_approx_f(x) * 0.69314718F; }
+
 template <typename T>
 DEVICE T &at(uint64_t address, int64_t index = 0) {
   return reinterpret_cast<T *>(address)[index];
@@ -83,6 +86,14 @@ KERNEL setToBiasAndAddend(const EpilogueParameters p) {
   store(p.result, offset, sum);
 }
 
+/// Has a thread for each element.
+KERNEL applyGelu(const GeluParameters p) {
+  if (getThread() >= p.count)
+    return;
+  float x = load(p.target.type, p.source, getThread());
+  store(p.target, getThread(), x / (1 + exp(-1.59576912F * x * (1 + 0.044715F * x * x))));
+}
+
 /// Has a thread for each element of the result.
 KERNEL convolve(const ConvolutionParameters p) {
   const ConvolutionArray *arrays = p.geometry.arrays;
@@ -115,6 +126,13 @@ DEVICE Range getRange(const Sequences &s, bool ofKeys, int64_t batch) {
   if (ofKeys && s.keyLengths)
     range.length = clamp(at<int32_t>(s.keyLengths, batch), 0, range.length);
   return range;
+}
+
+/// Keeps the stream busy.
+KERNEL pause(int64_t cycles) {
+  int64_t end = __nvvm_read_ptx_sreg_clock64() + cycles;
+  while (__nvvm_read_ptx_sreg_clock64() < end)
+    continue;
 }
 
 /// Has a thread for each sequence, and one more.
@@ -230,8 +248,6 @@ DEVICE Task getTask(int64_t heads, int64_t positions, int64_t size) {
   return {getRow(getThread() / width, heads, positions), getThread() % width};
 }
 
-DEVICE float exp(float x) { return __nvvm_ex2_approx_f(x * 1.44269504F); }
-DEVICE float log(float x) { return __nvvm_lg2_approx_f(x) * 0.69314718F; }
 
 /// Computed by the whole warp.
 DEVICE float dot(const Operand &lhs, Row lhsRow, const Operand &rhs, Row rhsRow,

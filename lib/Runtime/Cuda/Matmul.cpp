@@ -77,8 +77,16 @@ MatmulPlanner::Problem::Problem(const Cublas &cublas, const BoundMatmul &op) {
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
   if (isTransposed(op.rhs, op.k))
     set(CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_T);
+  set(CUBLASLT_MATMUL_DESC_EPILOGUE,
+      op.gelu ? (op.bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS
+                         : CUBLASLT_EPILOGUE_GELU_AUX)
+              : (op.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT));
+  // To cuBLASLt, the gelu is the result, and its input an auxiliary output.
+  if (op.gelu) {
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, op.result.address);
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, op.m);
+  }
   if (op.bias) {
-    set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias);
     set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, getDataType(op.resultType));
   }
@@ -122,7 +130,7 @@ static std::string describeKind(const BoundMatmul &op) {
                   op.bias != 0, op.addend != 0);
   for (uint32_t alignment : getAlignments(op))
     kind += fmt::format(" {}", std::min(alignment, 16U));
-  return kind;
+  return op.gelu ? kind + " gelu" : kind;
 }
 
 absl::Status MatmulPlanner::open() {
@@ -185,7 +193,8 @@ absl::StatusOr<Step> MatmulPlanner::bind(const BoundMatmul &op,
                     toPointer(op.lhs.address), &problem.lhs,
                     toPointer(op.rhs.address), &problem.rhs, &beta,
                     toPointer(op.addend ? op.addend : op.result.address),
-                    &problem.result, toPointer(op.result.address),
+                    &problem.result,
+                    toPointer(op.gelu ? op.gelu : op.result.address),
                     &problem.result, &candidate.algo,
                     toPointer(context.getWorkspace().getAddress()),
                     candidate.workspaceSize, context.getStream()));
@@ -280,7 +289,29 @@ absl::StatusOr<Step> MatmulPlanner::prepareEpilogue(const BoundMatmul &op) {
       "setToBiasAndAddend", {countBlocks(op.batch * op.m * op.n)}, parameters);
 }
 
+absl::StatusOr<Step> MatmulPlanner::prepareWithGelu(const BoundMatmul &op) {
+  if (op.k > 0 && op.batch == 1 && op.n % 8 == 0 && !op.addend &&
+      (op.bias | op.gelu | op.result.address) % 16 == 0) {
+    absl::StatusOr<Step> fused = prepareProduct(op);
+    if (!absl::IsUnimplemented(fused.status()))
+      return fused;
+  }
+
+  BoundMatmul product = op;
+  product.gelu = 0;
+  GeluParameters parameters{op.batch * op.m * op.n, op.result.address,
+                            toOperand({op.gelu}, op.resultType)};
+  ABSL_ASSIGN_OR_RETURN(Step first, prepare(product));
+  ABSL_ASSIGN_OR_RETURN(Step second,
+                        context.prepareBuiltin("applyGelu",
+                                               {countBlocks(parameters.count)},
+                                               parameters));
+  return joinSteps("cuBLASLt (gelu apart)", {first, second});
+}
+
 absl::StatusOr<Step> MatmulPlanner::prepare(const BoundMatmul &op) {
+  if (op.gelu)
+    return prepareWithGelu(op);
   if (op.k == 0)
     return prepareEpilogue(op);
   if (!op.bias)

@@ -20,6 +20,7 @@ private:
 
   absl::Status open();
   absl::StatusOr<Step> prepareEpilogue(const BoundMatmul &op);
+  absl::StatusOr<Step> prepareWithGelu(const BoundMatmul &op);
   /// Fails with Unimplemented if cuBLASLt has no algorithm.
   absl::StatusOr<Step> prepareProduct(const BoundMatmul &op);
   absl::StatusOr<Step> bind(const BoundMatmul &op, const Problem &problem,

@@ -68,7 +68,11 @@ private:
 
   absl::StatusOr<Step> prepareStep(const BoundMatmul &matmul) {
     ABSL_ASSIGN_OR_RETURN(auto run, prepareHostMatmul(matmul, *workspace));
-    return Step{"oneDNN", std::move(run)};
+    return Step{"oneDNN", [matmul, run = std::move(run)] {
+                  absl::Status status = run();
+                  runReferenceGelu(matmul);
+                  return status;
+                }};
   }
 
   absl::StatusOr<Step> prepareStep(BoundAttention attention) {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numbers>
 
 using namespace headwater;
 
@@ -46,6 +47,17 @@ void headwater::runReference(const BoundMatmul &op) {
       sum += loadElement(op.resultType, op.addend, offset);
     storeElement(op.resultType, op.result.address, offset, sum);
   });
+  runReferenceGelu(op);
+}
+
+void headwater::runReferenceGelu(const BoundMatmul &op) {
+  constexpr double factor = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  for (int64_t i = 0; op.gelu && i < op.batch * op.m * op.n; ++i) {
+    double x = loadElement(op.resultType, op.result.address, i);
+    double curve = std::tanh(factor * x * (1 + 0.044715 * x * x));
+    storeElement(op.resultType, op.gelu, i,
+                 static_cast<float>(x / 2 * (1 + curve)));
+  }
 }
 
 void headwater::runReference(const BoundConvolution &op) {

@@ -511,5 +511,21 @@ headwater::profileStep(ProgramBytes program, SessionOptions sessionOptions,
                                  {.batchSize = options.batchSize}));
   // The first run pays for start-up.
   ABSL_RETURN_IF_ERROR(profileFirstBatch(*session, dataset).status());
-  return profileFirstBatch(*session, dataset);
+  constexpr size_t rounds = 5;
+  std::array<std::vector<CommandTiming>, rounds> all;
+  for (std::vector<CommandTiming> &timings : all) {
+    ABSL_ASSIGN_OR_RETURN(timings, profileFirstBatch(*session, dataset));
+    // Counts that depend on the weights may change the commands.
+    if (timings.size() != all.front().size())
+      return all.front();
+  }
+  for (size_t command = 0; command < all.front().size(); ++command) {
+    std::array<double, rounds> times;
+    std::ranges::transform(all, times.begin(), [&](const auto &timings) {
+      return timings[command].milliseconds;
+    });
+    std::ranges::sort(times);
+    all.front()[command].milliseconds = times[rounds / 2];
+  }
+  return all.front();
 }

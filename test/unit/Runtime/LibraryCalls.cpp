@@ -73,6 +73,7 @@ void LibraryCalls::add(const BoundMatmul &op) {
   matmul.scale = op.scale;
   matmul.bias = lower(op.bias);
   matmul.addend = lower(op.addend);
+  matmul.gelu = lower(op.gelu);
   matmul.allow_tf32 = op.allowTf32;
   program.add(std::move(matmul), "/matmul");
 }

@@ -19,6 +19,7 @@ struct Case {
   bool broadcastLhs = false, broadcastRhs = false, bias = false;
   Addend addend = Addend::None;
   float scale = 1;
+  bool gelu = false;
 };
 
 class MatmulTest : public testing::TestWithParam<Target> {
@@ -37,7 +38,9 @@ protected:
                                       << getName(c.resultType));
       LibraryCalls calls(GetParam());
       calls.add(describe(calls, c));
-      calls.expectSameAsReference(c.resultType == DType::F32 ? 1e-5 : 1e-2);
+      // A GPU's tanh has 11 bits.
+      float wide = c.gelu ? 1e-3 : 1e-5;
+      calls.expectSameAsReference(c.resultType == DType::F32 ? wide : 1e-2);
     }
   }
 
@@ -74,6 +77,8 @@ protected:
     if (c.addend == Addend::Apart)
       op.addend =
           matrix("addend", c.resultType, c.m, c.n, c.transposed & 4).address;
+    if (c.gelu)
+      op.gelu = matrix("gelu", c.resultType, c.m, c.n, false, false).address;
     return op;
   }
 };
@@ -128,6 +133,15 @@ TEST_P(MatmulTest, ScalesOnlyTheProduct) {
       check({.batch = 2, .bias = bias, .addend = addend});
       check({.transposed = 4, .bias = bias, .addend = addend});
     }
+  }
+}
+
+TEST_P(MatmulTest, GivesItsResultsGeluToo) {
+  for (bool bias : {false, true}) {
+    check({.bias = bias, .gelu = true});
+    check({.m = 1, .transposed = 2, .bias = bias, .gelu = true});
+    check({.batch = 2, .n = 13, .bias = bias, .gelu = true});
+    check({.k = 0, .bias = bias, .gelu = true});
   }
 }
 

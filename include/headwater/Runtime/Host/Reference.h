@@ -37,6 +37,8 @@ inline void storeElement(DType dtype, DevicePointer address, int64_t index,
 }
 
 void runReference(const BoundMatmul &matmul);
+/// Only the last part of that, which starts from the stored result.
+void runReferenceGelu(const BoundMatmul &matmul);
 void runReference(const BoundAttention &attention);
 void runReference(const BoundConvolution &convolution);
 

@@ -6,6 +6,7 @@
 #include "LibraryCalls.h"
 #include "Operands.h"
 
+#include "headwater/Dialect/Plan/Cost.h"
 #include "headwater/Dialect/Plan/Ranks.h"
 #include "headwater/Dialect/Plan/Steps.h"
 #include "headwater/Runtime/KernelAbi.h"
@@ -127,6 +128,7 @@ void EntryBuilder::addLaunch(ArrayRef<Member> members) {
         bodies.try_emplace(member.call.body, bodies.size()).first->second;
     added.blocks = operands.getExtent(member.call.launch.blocks);
     added.arguments = getArguments(member);
+    added.traffic = operands.getExtent(getCost(member.fusion).bytes);
     sources.push_back(member.fusion->getLoc());
   }
   bool isGroup = members.size() > 1 ||
@@ -142,6 +144,7 @@ void EntryBuilder::addLaunch(ArrayRef<Member> members) {
     format::LaunchT launch;
     launch.kernel = group.kernel;
     launch.blocks = group.members.front()->blocks;
+    launch.traffic = group.members.front()->traffic;
     launch.arguments = std::move(group.members.front()->arguments);
     operation.Set(std::move(launch));
   }

@@ -2,6 +2,7 @@ headwater_stage(
   Fuse.cpp
   Grouping.cpp
   Kernel.cpp
+  Pieces.cpp
   Prepare.cpp
   SplitBackward.cpp
   Storage.cpp

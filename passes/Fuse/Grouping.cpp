@@ -275,7 +275,7 @@ std::vector<Step> Grouper::run(Block &body) {
     if (!isRoot && !storage.outside.contains(&op))
       continue;
     bool isCall = !isRoot && !isHostOp(&op) &&
-                  !isa<ReshapeOp, ConstantOp, plan::ViewOp>(op);
+                  !isa<ReshapeOp, ConstantOp, plan::ViewOp, plan::JoinOp>(op);
     calls += isCall;
     unsigned position = nodes.size();
     Node &node = nodes.emplace_back(

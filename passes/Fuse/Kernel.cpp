@@ -52,8 +52,8 @@ static Space getSpace(Operation *root, const Options &options) {
 }
 
 static bool isState(OpOperand &use) {
-  if (auto reshape = dyn_cast<ReshapeOp>(use.getOwner()))
-    return llvm::any_of(reshape->getUses(), isState);
+  if (isa<ReshapeOp, plan::JoinOp>(use.getOwner()))
+    return llvm::any_of(use.getOwner()->getUses(), isState);
   auto function = dyn_cast<func::FuncOp>(use.getOwner()->getParentOp());
   return isa<func::ReturnOp>(use.getOwner()) &&
          function.getResultAttr(use.getOperandNumber(), "graph.updates");

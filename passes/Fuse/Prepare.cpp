@@ -50,7 +50,8 @@ ReductionForm fuse::getForm(ReduceOp op, const Options &options) {
 /// How many blocks share a reduction of `length` rows of `width` elements.
 static Extent countParts(Extent length, Extent width, const Options &options) {
   if (width == 1)
-    return ceilDiv(length, 16384);
+    return max(ceilDiv(length, 16384),
+               options.gpu ? min(ceilDiv(length, 2048), 8) : 0);
   // Each part is written and read again, so there are only enough to fill the
   // machine: one for each of an H100's processors, or two if rows are narrow.
   constexpr int64_t processors = 132, narrow = 256;
@@ -317,8 +318,10 @@ void fuse::prepare(Block &body, const Options &options) {
   eraseDeadOps(body);
   multiplyByReciprocals(body);
   forEach<AddOp>(body, addIntoScatter);
-  if (options.gpu)
+  if (options.gpu) {
     forEach<ScatterOp>(body, spreadOverCopies);
+    writePiecesInPlace(body);
+  }
   forEach<ReduceOp>(body, reduceAsStored);
   forEach<ReduceOp>(body, sumOverSamplesLast);
   forEach<ReduceOp>(body, [&](ReduceOp op) { splitReduction(op, options); });

@@ -259,6 +259,17 @@ bool Chooser::isWorthStoring(Operation *op, const Recipe &recipe) {
   auto isPad = [](auto step) { return isa<PadOp>(step.first); };
   if (demand.hasManyPads && llvm::count_if(recipe.steps, isPad) > 1)
     return true;
+  // A scatter reads an element at a time, so what takes many loads goes first.
+  constexpr int64_t manyInputs = 6;
+  if (isa_and_present<ScatterOp>(demand.sink) && op->hasTrait<Pointwise>() &&
+      llvm::count_if(recipe.inputs,
+                     [&](auto &input) {
+                       return countOf(input.first) == countOf(result);
+                     }) >= manyInputs &&
+      llvm::none_of(op->getUsers(), [](Operation *user) {
+        return user->hasTrait<Pointwise>();
+      }))
+    return true;
   // The margin leaves room for small operands, such as a row's statistics.
   constexpr double margin = 1.3;
   return demand.isShared &&

@@ -130,7 +130,7 @@ Timeline::Timeline(func::FuncOp function, const Example &example, bool isGpu)
   DenseSet<Value> states;
   for (const Model::Result &result : Model(function).getResults())
     if (!result.updates.empty())
-      states.insert(getRoot(result.value));
+      states.insert_range(getWritten(result.value));
   for (Operation &op : function.front())
     if (!isAlias(&op))
       addTask(&op, states);

@@ -50,7 +50,7 @@ bool headwater::canOverwrite(OpResult result, Value root) {
     return matmul && matmul.getAddend() &&
            &operand == &op->getOpOperands().back();
   };
-  return haveSameSize(result, root) &&
+  return (getUseAsPart(result) || haveSameSize(result, root)) &&
          llvm::all_of(op->getOpOperands(), allows);
 }
 
@@ -217,9 +217,14 @@ void MemoryPlanner::placeResults() {
       continue;
     Attribute state = StateAttr::get(
         end->getContext(), StringAttr::get(end->getContext(), result.updates));
-    if (isOwn && canWriteState(cast<OpResult>(root), old)) {
+    SmallVector<Value, 1> written = getWritten(root);
+    if (isOwn && llvm::all_of(written, [&](Value part) {
+          return canWriteState(cast<OpResult>(part), old);
+        })) {
       claimed.insert(root);
       homes[root] = state;
+      for (Value part : written)
+        homes[part] = state;
       continue;
     }
     // The source may be state that another of these writes replaces.

@@ -144,11 +144,13 @@ void Scheduler::findStateWriters() {
   for (const Model::Result &result : model.getResults()) {
     if (result.updates.empty() || !isComputed(result.value))
       continue;
-    Task *writer = taskOf.at(getRoot(result.value).getDefiningOp());
-    writer->writesState = true;
-    for (Task *reader : readers.lookup(states.lookup(result.updates)))
-      if (reader && reader != writer)
-        writer->oldStateReaders.push_back(reader);
+    for (Value written : getWritten(result.value)) {
+      Task *writer = taskOf.at(written.getDefiningOp());
+      writer->writesState = true;
+      for (Task *reader : readers.lookup(states.lookup(result.updates)))
+        if (reader && reader != writer)
+          writer->oldStateReaders.push_back(reader);
+    }
   }
 }
 
@@ -164,7 +166,7 @@ void Scheduler::findTail() {
 
   for (Task &task : llvm::reverse(tasks)) {
     if (task.placed || isEager(task.op) ||
-        !(isa<FusionOp, CollectiveOp>(task.op) || isAlias(task.op)) ||
+        !(isa<FusionOp, CollectiveOp, JoinOp>(task.op) || isAlias(task.op)) ||
         !llvm::all_of(task.users, [](Task *user) { return user->inTail; }))
       continue;
     double saved = 0;

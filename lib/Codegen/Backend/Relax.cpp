@@ -2,7 +2,9 @@
 
 #include "Stages.h"
 
+#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/PatternMatch.h"
@@ -67,6 +69,42 @@ static void roundInPairs(FPTruncInst &rounding) {
   rounding.eraseFromParent();
 }
 
+/// LLVM 21 drops `nontemporal` on a GPU, where it would be the `.cs` operator.
+static void streamThroughCaches(Instruction &access) {
+  constexpr unsigned words = 4;
+  Type *type = getLoadStoreType(&access);
+  if (type->getPrimitiveSizeInBits() != 32 * words ||
+      getLoadStoreAlignment(&access) < 4 * words)
+    return;
+  IRBuilder<> b(&access);
+  auto *vector = FixedVectorType::get(b.getInt32Ty(), words);
+  SmallVector<Value *> operands = {getLoadStorePointerOperand(&access)};
+  auto call = [&](Type *result, StringRef text, StringRef constraints) {
+    auto types = map_to_vector(operands, std::mem_fn(&Value::getType));
+    return b.CreateCall(InlineAsm::get(FunctionType::get(result, types, false),
+                                       text, constraints,
+                                       /*hasSideEffects=*/true),
+                        operands);
+  };
+  if (auto *store = dyn_cast<StoreInst>(&access)) {
+    Value *stored = b.CreateBitCast(store->getValueOperand(), vector);
+    for (unsigned word : seq(words))
+      operands.push_back(b.CreateExtractElement(stored, word));
+    call(b.getVoidTy(), "st.cs.v4.b32 [$0], {$1, $2, $3, $4};", "l,r,r,r,r");
+  } else {
+    Value *parts =
+        call(StructType::get(b.getContext(),
+                             SmallVector<Type *>(words, b.getInt32Ty())),
+             "ld.cs.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,l");
+    Value *loaded = PoisonValue::get(vector);
+    for (unsigned word : seq(words))
+      loaded = b.CreateInsertElement(loaded, b.CreateExtractValue(parts, word),
+                                     word);
+    access.replaceAllUsesWith(b.CreateBitCast(loaded, type));
+  }
+  access.eraseFromParent();
+}
+
 void headwater::codegen::relaxArithmetic(Function &function,
                                          const CodeTarget &target) {
   bool roundsPairs = target.isCuda() && !is_contained(target.features, "sm_75");
@@ -81,5 +119,10 @@ void headwater::codegen::relaxArithmetic(Function &function,
       approximateQuotient(instruction);
     else if (opcode == Instruction::FPTrunc && roundsPairs)
       roundInPairs(cast<FPTruncInst>(instruction));
+    else if (instruction.hasMetadata(LLVMContext::MD_nontemporal) &&
+             target.isCuda())
+      streamThroughCaches(instruction);
+    else
+      instruction.setMetadata(LLVMContext::MD_nontemporal, nullptr);
   }
 }

@@ -11,6 +11,8 @@ headwater_compiler_sources(
   Random.cpp
   Reads.cpp
   Row.cpp
+  RowLayout.cpp
+  RowsOnGpu.cpp
   Scatter.cpp
   Sweep.cpp
 

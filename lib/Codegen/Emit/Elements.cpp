@@ -65,6 +65,12 @@ Reg Elements::getSpread(Value value, const Index &position) {
 Reg Elements::getByLane(Type type, const Index &position,
                         function_ref<Reg(const Index &)> get) {
   assert(position.lanes > 1 && "a single lane is always evenly spaced");
+  if (unrollsLanes)
+    return b.pack(
+        llvm::map_to_vector(llvm::seq(position.lanes), [&](unsigned lane) {
+          return get(indices.add(position.getFirstLane(),
+                                 {position.laneStride * lane}));
+        }));
   Reg start = b.spread(b.constant(int64_t{0}, type), position.lanes);
   auto fill = [&](Reg lane, ArrayRef<Reg> vector) -> Regs {
     Index along = indices.define(lane, position.lanes) * position.laneStride;
@@ -136,11 +142,19 @@ std::optional<int64_t> codegen::getIotaBound(Operation *op) {
   return static_cast<int64_t>(*bound);
 }
 
+/// relu(x) <= 0  ->  x <= 0, as in the mask of its gradient
+static Value skipRelu(OpOperand &use) {
+  auto relu = use.get().getDefiningOp<ReluOp>();
+  auto test = dyn_cast<LessOrEqualOp>(use.getOwner());
+  return relu && test && getSplat(test.getRhs()) == 0 ? relu.getInput()
+                                                      : use.get();
+}
+
 Reg Elements::compute(Operation *op, const Index &position) {
   if (op->hasTrait<Pointwise>()) {
     Regs operands;
-    for (Value operand : op->getOperands())
-      operands.push_back(get(operand, position));
+    for (OpOperand &use : op->getOpOperands())
+      operands.push_back(get(skipRelu(use), position));
     Reg comparison = compareToIota(op, operands);
     return comparison ? comparison : emitPointwise(op, operands);
   }

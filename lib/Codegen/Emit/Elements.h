@@ -63,6 +63,10 @@ public:
   Reg getByLane(mlir::Type type, const Index &position,
                 llvm::function_ref<Reg(const Index &)> get);
 
+  /// Writes such loops out, which pays where each lane's coordinates then are
+  /// constants.
+  void unrollLanes() { unrollsLanes = true; }
+
   EmittedKernel finish(Extent blocks, unsigned threads);
 
   plan::FusionOp fusion;
@@ -120,6 +124,7 @@ private:
   /// The position that each element of an iota holds.
   llvm::DenseMap<mlir::Value, Index> iotas;
   llvm::SmallVector<mlir::Operation *> faultingOps;
+  bool unrollsLanes = false;
 };
 
 /// The n of `iota < n`, if the op is that.

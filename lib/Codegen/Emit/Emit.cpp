@@ -18,11 +18,24 @@ static bool storesHalves(plan::FusionOp fusion) {
   });
 }
 
+/// Whether the kernel only adds up columns, of terms that come from halves.
+static bool sumsHalves(plan::FusionOp fusion) {
+  OperandRange results = fusion.getBody()->getTerminator()->getOperands();
+  auto isLarge = [&](Value input) {
+    return countOf(input) == countOf(getVisited(results.front()));
+  };
+  auto large = llvm::filter_to_vector(fusion.getInputs(), isLarge);
+  return fusion.getSchedule() == plan::kRow && !large.empty() &&
+         llvm::all_of(large, isHalf) && llvm::all_of(results, [](Value result) {
+           return result.getDefiningOp<plan::PartialReduceOp>();
+         });
+}
+
 FailureOr<EmittedKernel> codegen::emitKernel(plan::FusionOp fusion,
                                              const Machine &machine,
                                              ModuleOp module) {
   Elements elements(fusion, machine, module);
-  if (machine.isGpu && storesHalves(fusion))
+  if (machine.isGpu && (storesHalves(fusion) || sumsHalves(fusion)))
     elements.b.allowApproximation();
 
   StringRef schedule = fusion.getSchedule();

@@ -255,13 +255,24 @@ Reg IndexAlgebra::emit(Variable *variable) {
   if (variable->value)
     return variable->value;
   // A digit may be hoisted out of a loop that an empty axis keeps from running.
-  auto getDivisor = [&](Extent extent) { return b.get(max(extent, 1)); };
+  // Dividing 32 bits takes a third of the instructions.
+  auto isSmall = [](Extent extent) {
+    return extent.isConstant() && extent.getOffset() <= INT32_MAX;
+  };
+  Type type = b.getI64Type();
+  if (isSmall(variable->source->size) && isSmall(variable->divisor) &&
+      isSmall(variable->size))
+    type = b.getIntegerType(32, /*isSigned=*/false);
+  auto getDivisor = [&](Extent extent) {
+    return b.convert(b.get(max(extent, 1)), type);
+  };
   return variable->value = b.hoistTo(variable->block, [&] {
-    Reg digit = variable->source->value;
+    Reg digit = b.convert(variable->source->value, type);
     if (variable->divisor != 1)
       digit = quotient(digit, getDivisor(variable->divisor));
-    return variable->isLeading ? digit
-                               : remainder(digit, getDivisor(variable->size));
+    if (!variable->isLeading)
+      digit = remainder(digit, getDivisor(variable->size));
+    return b.convert(digit, b.getI64Type());
   });
 }
 

@@ -380,7 +380,8 @@ static unsigned getAlignment(const Place &place, unsigned lanes) {
 Reg KernelBuilder::startLoad(const Place &place, unsigned lanes) {
   Type type = withLanes(getStoredType(place.elementType), lanes);
   return wrap(create<LLVM::LoadOp>(type, getAddress(place),
-                                   getAlignment(place, lanes)));
+                                   getAlignment(place, lanes),
+                                   /*isVolatile=*/false, streams));
 }
 
 Reg KernelBuilder::load(const Place &place, unsigned lanes) {
@@ -390,7 +391,8 @@ Reg KernelBuilder::load(const Place &place, unsigned lanes) {
 void KernelBuilder::store(const Place &place, Reg value) {
   Value stored = toStored(value, place.elementType).value;
   create<LLVM::StoreOp>(stored, getAddress(place),
-                        getAlignment(place, value.getLanes()));
+                        getAlignment(place, value.getLanes()),
+                        /*isVolatile=*/false, streams);
 }
 
 void KernelBuilder::addAtomically(const Place &place, Reg value) {
@@ -465,6 +467,22 @@ Reg KernelBuilder::branch(Reg condition, function_ref<Reg()> onTrue,
   return wrap(op.getResult(0), result.isUnsigned);
 }
 
+Regs KernelBuilder::updateIf(Reg condition, ArrayRef<Reg> state,
+                             function_ref<Regs()> update) {
+  SmallVector<Value> old = getValues(state);
+  auto op = create<scf::IfOp>(TypeRange(ValueRange(old)), condition.value,
+                              /*withElseRegion=*/true);
+  InsertionGuard guard(*this);
+  setInsertionPointToEnd(op.elseBlock());
+  create<scf::YieldOp>(old);
+  setInsertionPointToEnd(op.thenBlock());
+  create<scf::YieldOp>(getValues(update()));
+  Regs next(state);
+  for (auto [reg, value] : llvm::zip_equal(next, op.getResults()))
+    reg.value = value;
+  return next;
+}
+
 void KernelBuilder::when(Reg condition, function_ref<void()> body) {
   if (!condition)
     return body();
@@ -507,6 +525,9 @@ Reg KernelBuilder::getThread() {
 void KernelBuilder::barrier() { call(kBarrier, {}, {}); }
 
 Reg KernelBuilder::shuffleXor(Reg input, unsigned mask) {
+  if (input.getLanes() > 1)
+    return pack(llvm::map_to_vector(
+        unpack(input), [&](Reg lane) { return shuffleXor(lane, mask); }));
   unsigned width = input.getType().getIntOrFloatBitWidth();
   Type bitsType = width == 1 ? getI1Type() : getIntegerType(width, false);
   Reg bits = bitcast(input, bitsType);

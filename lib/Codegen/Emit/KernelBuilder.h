@@ -104,6 +104,8 @@ public:
   Reg permute(Reg input, llvm::ArrayRef<int32_t> lanes);
 
   // Memory.
+  /// Whether what is accessed will not be needed again soon.
+  bool streams = false;
   Reg load(const Place &place, unsigned lanes = 1);
   /// The two halves of a load. Only the second waits for the memory.
   Reg startLoad(const Place &place, unsigned lanes);
@@ -122,6 +124,9 @@ public:
   void loop(Reg begin, Reg end, Reg step, llvm::function_ref<void(Reg)> body);
   Reg branch(Reg condition, llvm::function_ref<Reg()> onTrue,
              llvm::function_ref<Reg()> onFalse);
+  /// Gives what `update` does, or `state` if the condition does not hold.
+  Regs updateIf(Reg condition, llvm::ArrayRef<Reg> state,
+                llvm::function_ref<Regs()> update);
   /// A null condition always holds.
   void when(Reg condition, llvm::function_ref<void()> body);
 
@@ -133,7 +138,7 @@ public:
   // What a GPU has.
   Reg getThread();
   void barrier();
-  /// The scalar of the lane whose number differs by the bits of `mask`.
+  /// The value of the lane whose number differs by the bits of `mask`.
   Reg shuffleXor(Reg input, unsigned mask);
   mlir::Value allocateShared(mlir::Type elementType, unsigned count);
   unsigned getSharedBytes() const { return sharedBytes; }

@@ -32,11 +32,29 @@ LaneLimits::LaneLimits(const Elements &elements, ArrayRef<Value> roots) {
   for (size_t next = 0; next < reached.size(); ++next)
     if (Operation *op = reached[next].getDefiningOp())
       visit(op, reached);
+  findPeriod(reached.getArrayRef(), roots.empty() ? 1 : countOf(roots.front()));
   widest =
       elements.machine.isGpu
           ? getWidestOnGpu(reached.getArrayRef(),
                            roots.empty() ? 1 : countOf(roots.front()))
           : std::max<unsigned>(elements.machine.vectorBytes / sizeof(float), 1);
+}
+
+void LaneLimits::findPeriod(ArrayRef<Value> reached, Extent visited) {
+  constexpr int64_t mostSteps = 3;
+  for (Value value : reached) {
+    auto pad = value.getDefiningOp<PadOp>();
+    if (!pad || countOf(pad) != visited)
+      continue;
+    for (int64_t axis : llvm::reverse(llvm::seq(rankOf(pad)))) {
+      int64_t step = pad.getSteps()[axis];
+      if (step < 2 || step > mostSteps ||
+          !plan::divides(step, shapeOf(pad)[axis]))
+        continue;
+      period = {product(shapeOf(pad).drop_front(axis + 1)), unsigned(step)};
+      return;
+    }
+  }
 }
 
 /// The elements of the trailing axes that are all like the last one.
@@ -99,6 +117,14 @@ void LaneLimits::visit(Operation *op, SetVector<Value> &reached) {
         addCut(concat.getAxis());
         for (Value piece : concat.getInputs())
           addPiece(piece, concat.getAxis());
+      })
+      .Case([&](plan::PlaceOp place) {
+        Extent run = 1;
+        for (int64_t axis = last; axis >= 0; --axis)
+          if (place.getStrides()[axis] == run)
+            run *= shape[axis];
+        if (run != countOf(place))
+          addRun(run);
       })
       .Case([&](GatherOp gather) {
         ArrayRef<int64_t> axes = gather.getIndexAxes();

@@ -62,6 +62,39 @@ static std::optional<Extent> findInnerLoop(const LaneLimits &limits,
   return inner;
 }
 
+/// The length of the last axis, if a few ops pad that to a short power of two,
+/// as they do an image's channels.
+static std::optional<unsigned> getShortPaddedRow(plan::FusionOp fusion) {
+  constexpr size_t fewOps = 16;
+  constexpr int64_t shortRow = 16;
+  Block &body = *fusion.getBody();
+  auto pad = body.getTerminator()->getOperand(0).getDefiningOp<PadOp>();
+  if (!pad || fusion.getNumResults() > 1 || rankOf(pad) == 0 ||
+      body.getOperations().size() > fewOps)
+    return std::nullopt;
+  int64_t length = shapeOf(pad).back().getConstant().value_or(0);
+  if (length > shortRow || !llvm::isPowerOf2_64(length))
+    return std::nullopt;
+  return length;
+}
+
+/// Whether the float32 inputs that are read in order outweigh one that is
+/// transposed, as in the update of a convolution's kernel.
+static bool isMostlyInOrder(plan::FusionOp fusion, Extent count) {
+  Block &body = *fusion.getBody();
+  auto isInOrder = [&](Value input) {
+    return countOf(input) == count && elementTypeOf(input).isF32() &&
+           llvm::all_of(input.getUsers(), [](Operation *user) {
+             return user->hasTrait<Pointwise>();
+           });
+  };
+  return llvm::count_if(body.getArguments(), isInOrder) >= 2 &&
+         llvm::range_size(body.getOps<TransposeOp>()) == 1 &&
+         llvm::none_of(body, [](Operation &op) {
+           return isa<PadOp, ConcatOp, GatherOp, ReduceOp, MatMulOp>(op);
+         });
+}
+
 EmittedKernel codegen::emitLoop(Elements &elements) {
   KernelBuilder &b = elements.b;
   bool isGpu = elements.machine.isGpu;
@@ -73,8 +106,10 @@ EmittedKernel codegen::emitLoop(Elements &elements) {
     if (op)
       reductions.append(op.getKind(), op.getInput());
   }
-  SmallVector<Value> roots =
-      llvm::map_to_vector(elements.getResults(), getVisited);
+  // A part's place limits the lanes too.
+  auto roots = llvm::map_to_vector(elements.getResults(), [](Value result) {
+    return result.getDefiningOp<plan::PlaceOp>() ? result : getVisited(result);
+  });
   Extent count = countOf(roots.front());
   if (count == 0)
     return elements.finish(0, isGpu ? kWarp : 1);
@@ -89,6 +124,20 @@ EmittedKernel codegen::emitLoop(Elements &elements) {
   unsigned lanes = limits.getLanes(count);
   if (isGpu && limits.getWork() > 1 && count.estimate() < manyElements)
     lanes = 1;
+  if (std::optional<unsigned> row = getShortPaddedRow(elements.fusion);
+      row && isGpu && *row > lanes) {
+    lanes = *row;
+    elements.unrollLanes();
+  }
+  if (isGpu && lanes == 1 && count.estimate() >= manyElements / 4 &&
+      isMostlyInOrder(elements.fusion, count)) {
+    lanes = 4;
+    elements.unrollLanes();
+  }
+  Period period = limits.getPeriod();
+  if (!isGpu || !plan::divides(lanes, period.run))
+    period = {};
+  count = floorDiv(count, period.steps);
   Extent vectors = floorDiv(count, lanes);
   auto perCpuBlock = std::max<int64_t>(kCpuBlock / limits.getWork(), lanes);
   Extent perGpuBlock = kGpuThreads * countVectorsPerThread(vectors);
@@ -118,14 +167,17 @@ EmittedKernel codegen::emitLoop(Elements &elements) {
     sweep.step = b.get(team.members);
   }
 
-  std::optional<Tiling> tiling =
-      isGpu ? findTiling(elements.fusion, count) : std::nullopt;
+  std::optional<Tiling> tiling = isGpu && period.steps == 1
+                                     ? findTiling(elements.fusion, count)
+                                     : std::nullopt;
   auto visit = [&](ArrayRef<Slot> given, ArrayRef<Reg> state) {
     SmallVector<Slot> slots(given);
     if (tiling)
       for (Slot &slot : slots)
         slot.position = *elements.indices.remap(slot.position, tiling->shape,
                                                 tiling->strides);
+    if (period.steps > 1)
+      slots = spreadOverPeriod(elements, given, period, count);
     Regs next = reductions.add(state, slots);
     storeResults(elements, stored, slots);
     return next;

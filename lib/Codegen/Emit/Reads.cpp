@@ -9,8 +9,10 @@ using namespace headwater::graph;
 using plan::FusionOp;
 
 Value codegen::getVisited(Value result) {
-  auto partial = result.getDefiningOp<plan::PartialReduceOp>();
-  return partial ? Value(partial.getInput()) : result;
+  Operation *op = result.getDefiningOp();
+  return isa_and_present<plan::PartialReduceOp, plan::PlaceOp>(op)
+             ? op->getOperand(0)
+             : result;
 }
 
 /// The values with a use that `isMarked`, and all that they are computed from.
@@ -36,9 +38,9 @@ SetVector<Value> codegen::findRowValues(FusionOp fusion, Extent rows) {
   DenseSet<Value> readAcross = findReadAcross(fusion, rows);
   SetVector<Value> values;
   for (Operation &op : fusion.getBody()->without_terminator())
-    if (Value result = op.getResult(0); countOf(result) == rows &&
-                                        !readAcross.contains(result) &&
-                                        !isa<plan::PartialReduceOp>(op))
+    if (Value result = op.getResult(0);
+        countOf(result) == rows && !readAcross.contains(result) &&
+        !isa<plan::PartialReduceOp, plan::PlaceOp>(op))
       values.insert(result);
   return values;
 }
@@ -78,7 +80,8 @@ static Correspondence getWindow(Op op, Value whole, Value part) {
 
 static Correspondence follow(OpOperand &use, Correspondence result) {
   Operation *op = use.getOwner();
-  if (op->hasTrait<Pointwise>() || isa<ReshapeOp, plan::PartialReduceOp>(op))
+  if (op->hasTrait<Pointwise>() ||
+      isa<ReshapeOp, plan::PartialReduceOp, plan::PlaceOp>(op))
     return result;
   if (auto pad = dyn_cast<PadOp>(op);
       pad && result == kSame && use.getOperandNumber() == 0)

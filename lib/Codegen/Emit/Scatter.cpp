@@ -44,7 +44,7 @@ static void apply(Elements &elements, ScatterOp op, const Update &update) {
 /// Adjacent threads take adjacent updates, so that their atomics coalesce. Each
 /// loads several before it applies any.
 static EmittedKernel emitForGpu(Elements &elements, ScatterOp op) {
-  constexpr unsigned threads = 256, perThread = 4;
+  constexpr unsigned threads = 256, perThread = 2;
   KernelBuilder &b = elements.b;
   Extent count = countOf(op.getUpdates());
   Reg first = b.getBlock() * (threads * perThread) + b.getThread();

@@ -29,6 +29,13 @@ llvm::SetVector<mlir::Value> findRowValues(plan::FusionOp fusion, Extent rows);
 /// Whether a row value is a reduction that the row's threads do together.
 bool isRowReduction(mlir::Value value, Extent length);
 
+/// A strided pad holds one of every `steps` runs. A thread that visits its
+/// place in each of them knows which without a test.
+struct Period {
+  Extent run = 1;
+  unsigned steps = 1;
+};
+
 /// What limits the width of vectors that run along the last axis of `roots`.
 class LaneLimits {
 public:
@@ -43,13 +50,17 @@ public:
   /// About how many steps of serial loops each element takes.
   double getWork() const { return work; }
 
+  Period getPeriod() const { return period; }
+
 private:
+  void findPeriod(llvm::ArrayRef<mlir::Value> reached, Extent visited);
   void addRun(Extent run) { runs.push_back(run); }
   void visit(mlir::Operation *op, llvm::SetVector<mlir::Value> &reached);
 
   llvm::SmallVector<Extent> runs;
   unsigned widest;
   double work = 1;
+  Period period;
 };
 
 } // namespace headwater::codegen

@@ -20,6 +20,21 @@ Slot codegen::getClampedSlot(Elements &elements, Reg vector, Extent count,
   return {getVector(elements, clamped, count, lanes), isActive};
 }
 
+SmallVector<Slot> codegen::spreadOverPeriod(Elements &elements,
+                                            ArrayRef<Slot> slots, Period period,
+                                            Extent count) {
+  auto [run, steps] = period;
+  SmallVector<Slot> spread;
+  for (const Slot &slot : slots) {
+    Index first = *elements.indices.remap(
+        slot.position, {floorDiv(count, run), run}, {run * steps, 1});
+    for (unsigned step : llvm::seq(steps))
+      spread.push_back(
+          {elements.indices.add(first, {run * step}), slot.isActive});
+  }
+  return spread;
+}
+
 Regs Sweep::run(Elements &elements, ArrayRef<Reg> state, Body body) const {
   if (count == 0)
     return Regs(state);
@@ -53,10 +68,39 @@ Reg Team::getGroup(Reg thread) const {
                        : quotient(thread, thread.like(members));
 }
 
+/// Stores a part of a join. Its offset is an argument, so that equal parts
+/// share a function.
+static void storePart(Elements &elements, unsigned result, plan::PlaceOp op,
+                      const Index &position, Reg value) {
+  IndexAlgebra &indices = elements.indices;
+  std::optional<Index> target =
+      indices.remap(position, shapeOf(op), op.getStrides());
+  if (!target || (position.lanes > 1 && target->laneStride != 1)) {
+    for (auto [lane, element] : llvm::enumerate(elements.b.unpack(value)))
+      storePart(elements, result, op,
+                indices.add(position.getFirstLane(),
+                            {position.laneStride * int64_t(lane)}),
+                element);
+    return;
+  }
+  unsigned unit = std::min(Index{op.getOffset()}.getAlignment(), 8U);
+  Index offset =
+      indices.define(elements.b.getArgument(floorDiv(op.getOffset(), unit)),
+                     Extent::kMaxSymbol);
+  elements.b.store(
+      elements.getOutput(result, indices.add(*target, offset * unit)), value);
+}
+
 void codegen::storeResults(Elements &elements, ArrayRef<unsigned> results,
                            ArrayRef<Slot> slots) {
   auto get = [&](unsigned result, const Slot &slot) {
-    return elements.getSpread(elements.getResults()[result], slot.position);
+    return elements.getSpread(getVisited(elements.getResults()[result]),
+                              slot.position);
+  };
+  auto store = [&](unsigned result, const Slot &slot, Reg value) {
+    if (auto op = elements.getResults()[result].getDefiningOp<plan::PlaceOp>())
+      return storePart(elements, result, op, slot.position, value);
+    elements.b.store(elements.getOutput(result, slot.position), value);
   };
   Regs values;
   for (const Slot &slot : slots)
@@ -66,7 +110,7 @@ void codegen::storeResults(Elements &elements, ArrayRef<unsigned> results,
   for (const Slot &slot : results.empty() ? ArrayRef<Slot>() : slots)
     elements.b.when(slot.isActive, [&] {
       for (unsigned result : results)
-        elements.b.store(elements.getOutput(result, slot.position), *next++);
+        store(result, slot, *next++);
     });
 }
 
@@ -151,12 +195,16 @@ Regs Reductions::share(Regs state, const Team &team, Reg thread) const {
   // Each warp leaves its state in shared memory, where all members read it.
   Reg member = team.getMember(thread), first = team.getGroup(thread) * warps;
   SmallVector<Place> places;
+  unsigned lanes = state.front().getLanes();
   for (Reg part : state)
-    places.push_back({b.allocateShared(part.getType(), team.groups * warps),
-                      part.getType()});
+    places.push_back(
+        {b.allocateShared(part.getType(), team.groups * warps * lanes),
+         part.getType(),
+         {},
+         lanes});
   b.when(equal(member & (inWarp - 1), 0), [&] {
     for (auto [place, part] : llvm::zip_equal(places, state)) {
-      place.position = first + quotient(member, member.like(inWarp));
+      place.position = (first + quotient(member, member.like(inWarp))) * lanes;
       b.store(place, part);
     }
   });
@@ -164,8 +212,8 @@ Regs Reductions::share(Regs state, const Team &team, Reg thread) const {
   auto read = [&](Reg warp) {
     Regs parts;
     for (Place &place : places) {
-      place.position = first + warp;
-      parts.push_back(b.load(place));
+      place.position = (first + warp) * lanes;
+      parts.push_back(b.load(place, lanes));
     }
     return parts;
   };

@@ -20,6 +20,12 @@ struct Slot {
 Slot getClampedSlot(Elements &elements, Reg vector, Extent count,
                     unsigned lanes);
 
+/// For each of `slots`, which are among the `count` positions of the periods'
+/// first runs, its counterparts in all runs of its period.
+llvm::SmallVector<Slot> spreadOverPeriod(Elements &elements,
+                                         llvm::ArrayRef<Slot> slots,
+                                         Period period, Extent count);
+
 /// A loop over the vectors from `begin` up to `end`, of the `count` in a range.
 struct Sweep {
   Extent count;

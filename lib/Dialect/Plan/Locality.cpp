@@ -13,7 +13,7 @@ using namespace headwater::graph;
 Extent plan::getIndependentRows(OpOperand &use) {
   Operation *op = use.getOwner();
   Value result = op->getResult(0);
-  if (op->hasTrait<Pointwise>() || isa<ReshapeOp>(op))
+  if (op->hasTrait<Pointwise>() || isa<ReshapeOp, PlaceOp>(op))
     return countOf(result);
 
   // Rows are made of the leading axes that the op leaves where they are.

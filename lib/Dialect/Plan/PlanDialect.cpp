@@ -40,6 +40,14 @@ LogicalResult ViewOp::verify() {
   return success();
 }
 
+/// Whether the op that gives `part` can write it with any strides.
+static bool isPlaced(Value part) {
+  if (auto fusion = part.getDefiningOp<FusionOp>())
+    part = fusion.getBody()->getTerminator()->getOperand(
+        cast<OpResult>(part).getResultNumber());
+  return isa_and_present<AttentionGradOp, PlaceOp>(part.getDefiningOp());
+}
+
 LogicalResult JoinOp::verify() {
   if (getOffsets().size() != getParts().size() ||
       getStrides().size() != getParts().size())
@@ -49,7 +57,7 @@ LogicalResult JoinOp::verify() {
     if (!extents || extents.getValue().size() != shapeOf(part).size())
       return emitOpError() << "has the strides " << strides << " for "
                            << part.getType();
-    if (!part.hasOneUse() || !part.getDefiningOp<AttentionGradOp>())
+    if (!part.hasOneUse() || !isPlaced(part))
       return emitOpError() << "has a part that cannot be written in place";
   }
   return success();

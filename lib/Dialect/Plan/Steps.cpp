@@ -22,6 +22,13 @@ OpOperand *plan::getUseAsPart(Value value) {
              : nullptr;
 }
 
+SmallVector<Value, 1> plan::getWritten(Value value) {
+  Value root = getRoot(value);
+  if (auto join = root.getDefiningOp<JoinOp>())
+    return join.getParts();
+  return {root};
+}
+
 SmallVector<Step> plan::getSteps(func::FuncOp function) {
   SmallVector<Step> steps;
   Attribute previous;

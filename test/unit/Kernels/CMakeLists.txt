@@ -1,5 +1,6 @@
 add_headwater_unittest(KernelTests
   KernelTest.cpp
+  LayoutTest.cpp
   PrimitiveTest.cpp
   StepTest.cpp
 

@@ -132,6 +132,11 @@ size_t KernelTest::countKernels() {
       [](plan::FusionOp op) { return !op.getTies(); });
 }
 
+size_t KernelTest::countJoins() {
+  return llvm::range_size(
+      Model::get(*compiled).getBody().getOps<plan::JoinOp>());
+}
+
 /// Errors count against the largest element, since sums cancel.
 void KernelTest::expectClose(const Tensor &actual, const Tensor &expected) {
   ASSERT_EQ(actual.describe(), expected.describe());

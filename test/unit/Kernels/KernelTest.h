@@ -37,6 +37,7 @@ protected:
 
   /// The number of kernels that were compiled, apart from scatters.
   size_t countKernels();
+  size_t countJoins();
   std::vector<double> getNumbers(const Tensor &tensor);
 
   mlir::MLIRContext context{mlir::MLIRContext::Threading::DISABLED};

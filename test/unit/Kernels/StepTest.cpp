@@ -35,7 +35,7 @@ TEST_P(KernelTest, NormsOfManyWidths) {
 
 TEST_P(KernelTest, ANormsGradientSumsItsColumnsInTheSamePass) {
   Values results;
-  for (Extent width : Shape{12, 160, 192, 320, 1030}) {
+  for (Extent width : Shape{12, 160, 192, 320, 1030, 2052}) {
     Array grad = b.cast(stored(input({m, width}, bf16)), f32);
     Array normed = input({m, width}) * alongRows(input({m}), grad);
     Array scaled = grad * alongColumns(input({width}), grad);
@@ -47,13 +47,13 @@ TEST_P(KernelTest, ANormsGradientSumsItsColumnsInTheSamePass) {
   }
   check(results, {{{"m", 1}}, {{"m", 41}}});
   // For each width: two copies of inputs, the kernel, and three to finish sums.
-  EXPECT_EQ(countKernels(), 5U * 6);
+  EXPECT_EQ(countKernels(), 6U * 6);
 }
 
 TEST_P(KernelTest, CrossEntropyOverwritesItsPaddedLogits) {
   Values results;
   for (auto [classes, padded] :
-       {std::pair(37, 40), {256, 256}, {17001, 17024}}) {
+       {std::pair(37, 40), {256, 256}, {17001, 17024}, {70001, 70016}}) {
     Array logits = b.cast(
         b.sliceAxis(stored(input({m, padded}, bf16, -9, 9)), 1, 0, classes),
         f32);
@@ -69,7 +69,7 @@ TEST_P(KernelTest, CrossEntropyOverwritesItsPaddedLogits) {
   }
   check(results, {{{"m", 1}}, {{"m", 6}}});
   // For each width: a copy of the logits, and the kernel.
-  EXPECT_EQ(countKernels(), 3U * 2);
+  EXPECT_EQ(countKernels(), 4U * 2);
 }
 
 TEST_P(KernelTest, InterleavedGradientsAreJoinedAndSummed) {

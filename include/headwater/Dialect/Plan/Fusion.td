@@ -41,3 +41,17 @@ def Plan_PartialReduceOp : Plan_Op<"partial_reduce", [Pure]> {
     $kind $input attr-dict `:` type($input) `->` type($result)
   }];
 }
+
+def Plan_PlaceOp : Plan_Op<"place", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "A part of a join, as a kernel writes it";
+  let description = [{
+    The input, whose element i is stored at the position offset + i . strides of
+    the join. The op is always a result of the fusion that holds it.
+  }];
+  let arguments = (ins Graph_Array:$input, Graph_Extent:$offset,
+                       Graph_Extents:$strides);
+  let results = (outs Graph_Array:$result);
+  let assemblyFormat = [{
+    $input `at` $offset `strides` $strides attr-dict `:` type($result)
+  }];
+}

@@ -65,7 +65,7 @@ def Plan_ViewOp : Plan_Op<"view", [Pure]> {
 }
 
 def Plan_JoinOp : Plan_Op<"join", [Pure]> {
-  let summary = "An array whose parts library calls have written in place";
+  let summary = "An array whose parts library calls or kernels have written in place";
   let description = [{
     Element i of part p is that of the result at the row-major position
     offsets[p] + i . strides[p]. The parts cover the result, and have no other

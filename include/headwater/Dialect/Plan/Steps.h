@@ -28,6 +28,9 @@ mlir::Value getRoot(mlir::Value value);
 /// The use of `value` as a part of a `plan.join`, if it is one.
 mlir::OpOperand *getUseAsPart(mlir::Value value);
 
+/// The results that fill the memory of `value`: a join's parts, or its root.
+llvm::SmallVector<mlir::Value, 1> getWritten(mlir::Value value);
+
 /// Whether `value` lies in the arena because an op has put it there.
 inline bool isComputed(mlir::Value value) {
   mlir::Operation *op = getRoot(value).getDefiningOp();

@@ -1,0 +1,129 @@
+// How wide a row's vectors are, and how many of a GPU's threads share it.
+
+#include "Row.h"
+
+using namespace mlir;
+using namespace headwater;
+using namespace headwater::codegen;
+using namespace headwater::graph;
+
+/// Whether the kernel does nothing but add up the rows of a matrix. Many such
+/// run as one launch, which is bound by memory rather than by latency.
+static bool onlyAddsRows(plan::FusionOp fusion) {
+  return llvm::all_of(*fusion.getBody(), [](Operation &op) {
+    auto sum = dyn_cast<ReduceOp>(op);
+    if (!sum)
+      return isa<CastOp, ReshapeOp, YieldOp>(op);
+    return sum.getKind() == Reduction::Sum &&
+           isa<BlockArgument>(sum.getInput()) &&
+           llvm::equal(sum.getAxes(), Axes{0});
+  });
+}
+
+void RowEmitter::chooseLanes(bool holdsRow) {
+  SmallVector<Value> roots(columnReductions.getInputs());
+  for (unsigned result : elementResults)
+    roots.push_back(elements.getResults()[result]);
+  for (const Stage &stage : stages)
+    for (ReduceOp op : stage.reductions)
+      roots.push_back(op.getInput());
+  LaneLimits limits(elements, roots);
+  lanes = team.isInterleaved ? 1 : limits.getLanes(length);
+  if (!isGpu)
+    return;
+  if (team.isInterleaved && plan::divides(4, rows) && rows.estimate() >= 128 &&
+      onlyAddsRows(elements.fusion))
+    rowLanes = 4;
+  if (auto [run, steps] = limits.getPeriod();
+      run == length && !partialResults.empty() && !hasReductions() &&
+      plan::divides(steps, getBatchRows()))
+    bundle = steps;
+
+  // A GPU's vectors must be aligned, so every long array's rows must be.
+  SmallVector<Extent> strides;
+  if (holdsRow)
+    strides.push_back(length);
+  for (ValueRange arrays : {ValueRange(elements.fusion.getInputs()),
+                            ValueRange(elements.fusion.getResults())})
+    for (Value array : arrays)
+      if (std::optional<Extent> stride = exactDiv(countOf(array), rows);
+          stride && rows != 1 && isProvablyAtMost(length, *stride))
+        strides.push_back(*stride);
+  for (Extent stride : strides)
+    while (!plan::divides(lanes, stride))
+      lanes /= 2;
+}
+
+static unsigned roundUpToTeam(int64_t threads) {
+  return threads <= kWarp ? llvm::PowerOf2Ceil(threads)
+                          : llvm::alignTo(threads, kWarp);
+}
+
+/// The members for a row that is read again in each stage.
+static unsigned countSweepers(Extent length, unsigned lanes, bool isOnlyRow) {
+  double size = length.estimate();
+  if (isOnlyRow || size <= RowEmitter::kLongRow)
+    return size > 16384 ? 1024 : size > 1024 || isOnlyRow ? 256 : kWarp;
+  // The blocks of a processor hide each other's pauses, so there are as many as
+  // the caches have room for.
+  int64_t most = size > 65536 ? 1024 : size > 40960 ? 512 : 256;
+  if (!length.isConstant())
+    return most;
+  // Few threads should be idle in the last iteration.
+  int64_t slots =
+      llvm::divideCeil(length.getOffset(), lanes * RowEmitter::kUnroll);
+  return roundUpToTeam(llvm::divideCeil(slots, llvm::divideCeil(slots, most)));
+}
+
+/// Returns how many vectors of a row each member holds.
+unsigned RowEmitter::chooseTeam(bool holdsRow) {
+  Extent vectors = floorDiv(length, lanes);
+  if (team.isInterleaved) {
+    // Very many short columns are read in whole cache lines.
+    bool isWide = rows.estimate() >= (rowLanes > 1 ? 256 : 512) &&
+                  length.estimate() <= (rowLanes > 1 ? 512 : 256);
+    team.members = isWide ? 8 : kWarp;
+    team.groups = 256 / team.members;
+    return 0;
+  }
+  if (!holdsRow) {
+    team.members = countSweepers(length, lanes, rows == 1);
+    team.groups = team.members == kWarp ? 4 : 1;
+    return 0;
+  }
+  if (!hasReductions()) {
+    // Columns do not meet, so a block takes a tile of them.
+    team.members = roundUpToTeam(
+        std::min<int64_t>(vectors.getConstant().value_or(kWarp), kWarp));
+    // Narrower tiles are as good, and may leave no thread idle.
+    for (unsigned narrow : {kWarp / 4, kWarp / 2, kWarp})
+      if (plan::divides(narrow, vectors))
+        team.members = narrow;
+    // Few blocks need more threads each, as do loads that wait in a branch.
+    constexpr double fewBlocks = 300;
+    bool isFew =
+        batches == 1 && !partialResults.empty() &&
+        (parts * ceilDiv(vectors, team.members)).estimate() < fewBlocks;
+    bool branches = !elements.fusion.getBody()->getOps<ConcatOp>().empty();
+    team.groups = (isFew || branches ? 256 : 128) / team.members;
+    return 1;
+  }
+  constexpr int64_t mostMembers = 512;
+  int64_t count = vectors.getOffset();
+  int64_t slots = std::clamp<int64_t>(count / kWarp, 1, kHeldElements / lanes);
+  slots = std::max<int64_t>(slots, llvm::divideCeil(count, mostMembers));
+  team.members = roundUpToTeam(llvm::divideCeil(count, slots));
+  // Rather than leave a quarter of the threads idle, each takes three or five
+  // vectors, which may have to be narrower.
+  int64_t odd = count == 0 ? 0 : count >> llvm::countr_zero<uint64_t>(count);
+  if (4 * count <= 3 * slots * team.members && (odd == 3 || odd == 5)) {
+    for (; odd * lanes > kMostHeldElements; lanes /= 2)
+      count *= 2;
+    slots = odd;
+    team.members = count / odd;
+  }
+  // There are few blocks where each leaves a part, so they are larger.
+  unsigned threads = partialResults.empty() ? 128 : 384;
+  team.groups = std::max(threads / team.members, 1U);
+  return slots;
+}

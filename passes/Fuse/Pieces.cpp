@@ -1,0 +1,192 @@
+// Turns arrays that are put together from computed pieces into joins, whose
+// parts the kernels that compute them store in place.
+
+#include "Fuse.h"
+#include "Libraries/StridedView.h"
+
+#include "headwater/Dialect/Graph/Model.h"
+
+using namespace mlir;
+using namespace headwater;
+using namespace headwater::fuse;
+using namespace headwater::graph;
+
+namespace {
+/// Collects the pieces of an array. Each is the source of a view of the whole.
+class Pieces {
+public:
+  explicit Pieces(Operation *whole) : b(whole), whole(whole->getResult(0)) {}
+
+  /// Looks through concats, and with `moves` through pads and transposes too.
+  void split(bool moves) { add(StridedView::getDense(whole), moves); }
+  /// Replaces the whole.
+  void join();
+
+private:
+  void add(StridedView window, bool moves);
+  void addAlong(StridedView window, int64_t axis, ValueRange parts, bool moves);
+
+  GraphBuilder b;
+  Value whole;
+  SmallVector<StridedView> windows;
+};
+} // namespace
+
+void Pieces::addAlong(StridedView window, int64_t axis, ValueRange parts,
+                      bool moves) {
+  for (Value part : parts) {
+    window.source = part;
+    add(window, moves);
+    window.offset += shapeOf(part)[axis] * window.strides[axis];
+  }
+}
+
+/// The one axis that `op` lengthens, if it does so at the end.
+static std::optional<int64_t> getLengthenedAxis(PadOp op) {
+  auto axes = llvm::filter_to_vector(
+      getAxes(rankOf(op)), [&](int64_t axis) { return !op.keepsAxis(axis); });
+  if (axes.size() != 1 || op.getStarts()[axes[0]] != 0 ||
+      op.getSteps()[axes[0]] != 1)
+    return std::nullopt;
+  return axes[0];
+}
+
+void Pieces::add(StridedView window, bool moves) {
+  Value value = window.source;
+  if (auto concat = value.getDefiningOp<ConcatOp>())
+    return addAlong(window, concat.getAxis(), concat.getInputs(), moves);
+
+  if (auto transpose = value.getDefiningOp<TransposeOp>(); transpose && moves) {
+    window.source = transpose.getInput();
+    Shape strides = window.strides;
+    for (auto [axis, stride] : llvm::zip(transpose.getPermutation(), strides))
+      window.strides[axis] = stride;
+    return add(window, moves);
+  }
+  if (auto pad = value.getDefiningOp<PadOp>(); pad && moves)
+    if (std::optional<int64_t> axis = getLengthenedAxis(pad)) {
+      Shape rest(shapeOf(pad));
+      rest[*axis] -= shapeOf(pad.getInput())[*axis];
+      return addAlong(window, *axis,
+                      {pad.getInput(), b.broadcast(pad.getFill(), rest, {})},
+                      moves);
+    }
+  windows.push_back(window);
+}
+
+void Pieces::join() {
+  if (windows.front().source == whole)
+    return;
+  SmallVector<Value> parts;
+  Shape offsets;
+  SmallVector<Attribute> strides;
+  for (const StridedView &window : windows) {
+    parts.push_back(
+        b.make<plan::PlaceOp>(window.source, window.offset, window.strides));
+    offsets.push_back(window.offset);
+    strides.push_back(b.getAttr<ExtentsAttr>(window.strides));
+  }
+  whole.replaceAllUsesWith(b.make<plan::JoinOp>(whole.getType(), parts, offsets,
+                                                b.getArrayAttr(strides)));
+}
+
+//===----------------------------------------------------------------------===//
+// Working copies
+//===----------------------------------------------------------------------===//
+
+/// Whether a kernel computes the elements that `copy` only moves and rounds.
+static bool isOfComputedElements(Value copy) {
+  Operation *op = copy.getDefiningOp();
+  while (isa_and_present<ConcatOp, TransposeOp, PadOp, CastOp>(op))
+    op = op->getOperand(0).getDefiningOp();
+  return op && op->hasTrait<Pointwise>();
+}
+
+/// The update of a weight writes its share of a working copy too.
+static void writeStateInPlace(Value state) {
+  if (!isa_and_present<ConcatOp, TransposeOp, PadOp>(state.getDefiningOp()) ||
+      !state.hasOneUse())
+    return;
+  Pieces pieces(state.getDefiningOp());
+  pieces.split(/*moves=*/isOfComputedElements(state));
+  pieces.join();
+}
+
+//===----------------------------------------------------------------------===//
+// Pieces with common terms
+//===----------------------------------------------------------------------===//
+
+/// The arrays from whose elements those of `value` come in a few steps.
+static SetVector<Value> findTerms(Value value) {
+  constexpr size_t mostTerms = 64;
+  SetVector<Value> terms;
+  terms.insert(value);
+  for (size_t next = 0; next < std::min(terms.size(), mostTerms); ++next)
+    if (Operation *op = terms[next].getDefiningOp();
+        op && (op->hasTrait<Pointwise>() || isa<ReshapeOp>(op)))
+      for (Value operand : op->getOperands())
+        if (!operand.getDefiningOp<BroadcastOp>())
+          terms.insert(operand);
+  return terms;
+}
+
+/// The sum over rows that `user` takes of `op`, perhaps after a cast.
+static ReduceOp getColumnSum(ConcatOp op, Operation *user) {
+  if (isa<CastOp>(user) && user->hasOneUse())
+    user = *user->user_begin();
+  auto sum = dyn_cast<ReduceOp>(user);
+  return sum && !llvm::is_contained(sum.getAxes(), op.getAxis()) ? sum
+                                                                 : nullptr;
+}
+
+static bool needsMemory(Operation *user) {
+  return isa<ReshapeOp>(user) ? llvm::all_of(user->getUsers(), needsMemory)
+                              : !isFusible(user);
+}
+
+/// A thread computes the same element of all pieces, as of the two gradients of
+/// a gated activation. In a concat, each would compute their terms again.
+static void shareTerms(ConcatOp op) {
+  constexpr double longRun = 64, manyElements = 1 << 14;
+  Value first = op.getInputs().front();
+  SetVector<Value> terms = findTerms(first);
+  auto isAlike = [&](Value piece) {
+    return piece.getType() == first.getType() &&
+           llvm::any_of(findTerms(piece),
+                        [&](Value term) { return terms.contains(term); });
+  };
+  if (product(shapeOf(first).drop_front(op.getAxis())).estimate() < longRun ||
+      countOf(first).estimate() < manyElements ||
+      !llvm::all_of(op.getInputs(), isAlike) ||
+      llvm::none_of(op->getUsers(), needsMemory) ||
+      !llvm::all_of(op->getUsers(), [&](Operation *user) {
+        return needsMemory(user) || getColumnSum(op, user);
+      }))
+    return;
+
+  for (Operation *user : llvm::to_vector(op->getUsers())) {
+    ReduceOp sum = getColumnSum(op, user);
+    if (!sum)
+      continue;
+    GraphBuilder b(op);
+    auto sums = llvm::map_to_vector(op.getInputs(), [&](Value piece) -> Value {
+      return b.reduce(sum.getKind(), b.cast(piece, elementTypeOf(sum)),
+                      sum.getAxes());
+    });
+    int64_t before = llvm::count_if(
+        sum.getAxes(), [&](int64_t axis) { return axis < op.getAxis(); });
+    sum.replaceAllUsesWith(Value(b.concat(sums, op.getAxis() - before)));
+  }
+  Pieces pieces(op);
+  pieces.split(/*moves=*/false);
+  pieces.join();
+}
+
+void fuse::writePiecesInPlace(Block &body) {
+  for (const Model::Result &result :
+       Model(cast<func::FuncOp>(body.getParentOp())).getResults())
+    if (!result.updates.empty())
+      writeStateInPlace(result.value);
+  llvm::for_each(llvm::to_vector(body.getOps<ConcatOp>()), shareTerms);
+  eraseDeadOps(body);
+}

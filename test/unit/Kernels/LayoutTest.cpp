@@ -1,0 +1,64 @@
+// Kernels that store pieces of an array, or read through strided pads.
+
+#include "KernelTest.h"
+
+using namespace mlir;
+using namespace headwater;
+using namespace headwater::graph;
+
+TEST_P(KernelTest, AGatesTwoGradientsAreStoredAndSummedTogether) {
+  Values results;
+  for (int64_t width : {1024, 1030}) {
+    Array both = b.cast(input({m, n, 2 * width}, bf16), f32);
+    Array grad = b.cast(input({m, n, width}, bf16), f32);
+    Array gate = b.make<SigmoidOp>(b.sliceAxis(both, 2, 0, width));
+    Array value = b.sliceAxis(both, 2, width, width);
+    Array joined = b.concat({b.cast(grad * value * gate * (1 - gate), bf16),
+                             b.cast(grad * gate, bf16)},
+                            2);
+    results.insert(results.end(),
+                   {joined, b.cast(b.sum(b.cast(joined, f32), {0, 1}), bf16)});
+  }
+  check(results,
+        {{{"m", 0}, {"n", 3}}, {{"m", 1}, {"n", 1}}, {{"m", 3}, {"n", 13}}});
+  EXPECT_EQ(countJoins(), GetParam() == Target::Cpu ? 0U : 2U);
+}
+
+TEST_P(KernelTest, APoolsGradientIsSummedAndStored) {
+  Values results;
+  for (auto [step, width] :
+       {std::pair<int64_t, int64_t>(2, 6), {3, 6}, {2, 7}}) {
+    Shape shape = {m, 5, width, 16};
+    Array x = input(shape), pooled = input({m, 5, 2, 16});
+    auto spread = [&](Array part, int64_t start) {
+      return b.pad(part, shape, {0, 0, start, 0}, {1, 1, step, 1});
+    };
+    Array grad = spread(pooled, 1) + spread(pooled * 3, 2);
+    grad = where(lessOrEqual(b.make<ReluOp>(x), 0), 0, grad);
+    Array sums = b.sum(grad * x, {0, 1, 2});
+    results.push_back(grad + b.broadcast(sums, shape, 3));
+    results.push_back(b.sumAll(spread(input({m, 5, 2, 16}, f32, 0, 1), 0)));
+  }
+  check(results, {{{"m", 0}}, {{"m", 1}}, {{"m", 23}}});
+}
+
+TEST_P(KernelTest, AnImagesChannelsArePaddedInItsPatches) {
+  Array image = b.transpose(b.cast(input({m, 3, 6, 8}), bf16), {0, 2, 3, 1});
+  Array framed = b.pad(image, {m, 10, 12, 3}, {0, 1, 3, 0});
+  Array patches =
+      b.transpose(b.reshape(framed, {m, 5, 2, 6, 2, 3}), {0, 1, 3, 2, 4, 5});
+  check({b.pad(b.reshape(patches, {m, 5, 6, 12}), {m, 5, 6, 16}, {0, 0, 0, 0}),
+         b.pad(image, {m, 6, 8, 8}, {0, 0, 0, 2})},
+        {{{"m", 0}}, {{"m", 1}}, {{"m", 19}}});
+}
+
+TEST_P(KernelTest, EachSampleSumsItsOwnColumns) {
+  Values results;
+  for (int64_t width : {4, 40, 136}) {
+    Array x = b.cast(input({m, n, width}, bf16), f32);
+    Array scaled = x * b.broadcast(input({m, width}), shapeOf(x), {0, 2});
+    results.insert(results.end(),
+                   {b.sum(scaled, 1), b.reduce(Reduction::Max, scaled * x, 1)});
+  }
+  check(results, {{{"m", 1}, {"n", 1}}, {{"m", 3}, {"n", 277}}});
+}

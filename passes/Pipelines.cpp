@@ -82,6 +82,13 @@ private:
   }
   /// Whether attention in float32 will stay so, which no library takes.
   bool keepsFloat32() const { return !isHalf() || isDisabled("mix-precision"); }
+  bool isBeforeHopper() const {
+    return llvm::any_of(options.device->features, [](StringRef arch) {
+      unsigned version = 0;
+      return arch.consume_front("sm_") && !arch.consumeInteger(10, version) &&
+             version < 90;
+    });
+  }
   std::string getLossName() const {
     return options.loss.empty() ? options.of : "loss";
   }
@@ -192,15 +199,9 @@ void Stages::upstream() {
 void Stages::settleAttention() {
   if (!isGpu())
     return add("decompose", "ops=attention");
-  bool isBeforeHopper =
-      llvm::any_of(options.device->features, [](StringRef arch) {
-        unsigned version = 0;
-        return arch.consume_front("sm_") && !arch.consumeInteger(10, version) &&
-               version < 90;
-      });
   add("decompose",
       llvm::formatv("ops=general-attention max-head-size={0} only-half={1}",
-                    isBeforeHopper ? 128 : 256, keepsFloat32()));
+                    isBeforeHopper() ? 128 : 256, keepsFloat32()));
 }
 
 void Stages::layout() {
@@ -290,6 +291,9 @@ void Stages::libraries() {
       llvm::formatv("gpu={0} allow-tf32={1}", isGpu() || !options.device,
                     options.precision == Precision::Tf32);
   add("call-convolutions", libraries);
+  // A gelu that is a kernel's result is cheap to compute again.
+  if (isGpu() && !isBeforeHopper() && !options.memoryBudget)
+    add("call-libraries", "only-with-gelu=true");
   add("decompose", "ops=all-but-attention");
   add("simplify");
   add("call-libraries", libraries);

@@ -26,6 +26,7 @@ static format::MatmulT describeMatmul(plan::MatmulOp op, Operands &operands) {
   call.scale = static_cast<float>(op.getScale());
   call.bias = operands.getAddress(op.getBias());
   call.addend = operands.getAddress(op.getAddend());
+  call.gelu = operands.getAddress(op.getGelu());
   call.allow_tf32 = op.getAllowTf32();
   return call;
 }
@@ -97,6 +98,8 @@ static format::AttentionT describeAttention(Op op, Value result,
     call.key_capacity = operands.getExtent(keyLength);
     queryLength = op.getMaxLengths()->front();
     keyLength = op.getMaxLengths()->back();
+    if (std::optional<Extent> unpadded = op.getUnpadded())
+      call.unpadded = operands.getExtent(*unpadded);
   }
   call.batch = operands.getExtent(batch);
   call.query_heads = operands.getExtent(query[2]);

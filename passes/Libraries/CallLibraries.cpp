@@ -170,9 +170,43 @@ static Epilogue matchEpilogue(MatMulOp op, const Matrices &matrices) {
   return epilogue;
 }
 
-static void callMatmul(MatMulOp op, bool allowTf32) {
+/// The value that is the gelu of a product's `epilogue` in the same type, if
+/// cuBLASLt can give it too.
+static Value findGelu(MatMulOp op, const Matrices &m,
+                      const Epilogue &epilogue) {
+  constexpr int64_t alignment = 8;
+  Value result = epilogue.result;
+  if (!isHalf(result) || epilogue.addend || !m.batch.empty() ||
+      !llvm::is_sorted(join({m.rows, m.columns})) ||
+      !plan::divides(alignment, product(select(shapeOf(op), m.columns))))
+    return {};
+  SmallVector<Value> inputs = {result};
+  for (Operation *user : result.getUsers())
+    if (isa<CastOp>(user) && elementTypeOf(user->getResult(0)).isF32())
+      inputs.push_back(user->getResult(0));
+  for (Value input : inputs)
+    for (Operation *user : input.getUsers()) {
+      auto gelu = dyn_cast<GeluOp>(user);
+      if (!gelu || !gelu.getApproximate())
+        continue;
+      Operation *last = gelu;
+      if (input != result && gelu->hasOneUse() &&
+          isa<CastOp>(*gelu->user_begin()))
+        last = *gelu->user_begin();
+      // A kernel that reads the gelu would do better to compute it.
+      if (last->getResult(0).getType() == result.getType() &&
+          llvm::all_of(last->getUsers(), llvm::IsaPred<MatMulOp>))
+        return last->getResult(0);
+    }
+  return {};
+}
+
+static void callMatmul(MatMulOp op, bool allowTf32, bool onlyWithGelu) {
   Matrices m(op);
   Epilogue epilogue = matchEpilogue(op, m);
+  Value gelu = onlyWithGelu ? findGelu(op, m, epilogue) : Value();
+  if (onlyWithGelu && !gelu)
+    return;
   GraphBuilder b(epilogue.result.getDefiningOp());
   b.setLoc(op.getLoc());
 
@@ -181,12 +215,15 @@ static void callMatmul(MatMulOp op, bool allowTf32) {
   Shape shape = {shapeOf(lhs)[0], shapeOf(lhs)[1], shapeOf(rhs)[2]};
   Value bias = epilogue.bias ? b.reshape(epilogue.bias, shape[2]) : Value();
   Value addend = epilogue.addend ? b.reshape(epilogue.addend, shape) : Value();
-  Value result = b.make<plan::MatmulOp>(
-      typeOf(epilogue.result).withShape(shape), lhs, rhs, bias, addend,
-      epilogue.scale, allowTf32 && elementTypeOf(op).isF32());
+  Type type = typeOf(epilogue.result).withShape(shape);
+  auto call = b.create<plan::MatmulOp>(type, gelu ? type : Type(), lhs, rhs,
+                                       bias, addend, epilogue.scale,
+                                       allowTf32 && elementTypeOf(op).isF32());
+  if (gelu)
+    gelu.replaceAllUsesWith(b.reshape(call.getGelu(), shapeOf(gelu)));
 
   Axes labels = join({m.batch, m.rows, m.columns});
-  result = b.reshape(result, select(shapeOf(op), labels));
+  Value result = b.reshape(call.getResult(), select(shapeOf(op), labels));
   epilogue.result.replaceAllUsesWith(b.transpose(
       result, Factor{result, labels}.getAxesOf(getAxes(rankOf(op)))));
 }
@@ -304,6 +341,12 @@ struct CallLibraries : headwater::impl::CallLibrariesPassBase<CallLibraries> {
   void runOnOperation() override {
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       eraseDeadOps(function.front());
+      if (onlyWithGelu) {
+        for (MatMulOp op : llvm::to_vector(function.getOps<MatMulOp>()))
+          callMatmul(op, allowTf32, /*onlyWithGelu=*/true);
+        eraseDeadOps(function.front());
+        continue;
+      }
       if (failed(checkRunnable(function)))
         return signalPassFailure();
       for (Operation *op : llvm::map_to_vector(
@@ -323,7 +366,7 @@ struct CallLibraries : headwater::impl::CallLibrariesPassBase<CallLibraries> {
   void lower(Operation *op) {
     if (auto matmul = dyn_cast<MatMulOp>(op)) {
       if (matmul.getType().isFloat() && !elementTypeOf(matmul).isF64())
-        callMatmul(matmul, allowTf32);
+        callMatmul(matmul, allowTf32, /*onlyWithGelu=*/false);
     } else if (auto attention = dyn_cast<AttentionOp>(op)) {
       callAttention(attention);
     } else if (auto gradient = dyn_cast<AttentionGradOp>(op)) {

@@ -26,6 +26,8 @@ def CallLibrariesPass : Pass<"call-libraries", "mlir::ModuleOp"> {
   let options = [
     Option<"gpu", "gpu", "bool", "true", "Whether the libraries are NVIDIA's">,
     Option<"allowTf32", "allow-tf32", "bool", "false",
-           "Let f32 products round their factors to ten bits">];
+           "Let f32 products round their factors to ten bits">,
+    Option<"onlyWithGelu", "only-with-gelu", "bool", "false",
+           "Take just the products that can give a gelu too, and that gelu">];
   let dependentDialects = ["headwater::plan::PlanDialect"];
 }

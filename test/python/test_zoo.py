@@ -137,6 +137,26 @@ def test_any_mask_of_an_sdpa_export_stays_with_the_library(headwater, device, zo
     assert ("attention backward" in result.stdout) == (device != "cpu")
 
 
+@pytest.mark.parametrize("name", ["gpt2", "bloom", "llama", "bert_mlm"])
+@pytest.mark.parametrize("hidden", [0, 1])
+def test_attention_takes_a_batch_without_padding_as_it_lies(headwater, device, zoo, name, hidden):
+    """Every position has a label, so even one whose key is hidden is computed."""
+    if device == "cpu":
+        pytest.skip("no library runs its attention")
+    model = zoo(f"{name}-torchscript") / "model.onnx"
+    ids = np.random.default_rng(0).integers(3, 100, (3, 64))
+    batch = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids}
+    batch["attention_mask"][1, 64 - hidden :] = 0
+    headwater("grad", model, "--disable-pass", "skip-ignored-labels", "--disable-pass", "pack-tokens", "-o", "g.onnx")
+    session = check_cases.session(check_cases.onnx.load("g.onnx"))
+    expected = dict(zip((output.name for output in session.get_outputs()), session.run(None, batch)))
+
+    result = headwater.train(model, batch, *ONE_SGD_STEP, "--precision", "bf16", "--profile")
+    assert_step_was_the_gradient(read_weights(model), result.weights, expected, TOLERANCES["bf16"])
+    assert "attention backward" in result.stdout
+    assert ("packed" in result.stdout) == bool(hidden)
+
+
 def test_batches_of_changing_size_in_one_run_match_onnxruntime(headwater, device, zoo):
     folder = zoo("gpt2-torchscript")
     data = dict(np.load(folder / "inputs-long_rows.npz"))

@@ -76,6 +76,9 @@ LogicalResult MatmulOp::verify() {
     if (term && (elementTypeOf(term) != result || term.getDefiningOp<ViewOp>()))
       return emitOpError() << "needs a dense bias and addend of type "
                            << result;
+  if (getGelu() &&
+      (getAddend() || getGelu().getType() != getResult().getType()))
+    return emitOpError() << "needs a gelu like its result, and then no addend";
   return success();
 }
 

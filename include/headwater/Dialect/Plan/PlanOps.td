@@ -88,14 +88,14 @@ def Plan_MatmulOp : Plan_Op<"matmul", [Pure, AttrSizedOperandSegments]> {
                           + bias[n] + addend[b, m, n]
 
     The two factors may be views. The result has their type or f32, and may take
-    the place of the addend.
+    the place of the addend. `gelu` is the result's, in the form with tanh.
   }];
   let arguments = (ins Graph_FloatArray:$lhs, Graph_FloatArray:$rhs,
                        Optional<Graph_FloatArray>:$bias,
                        Optional<Graph_FloatArray>:$addend,
                        DefaultValuedAttr<Graph_Double, "1.0">:$scale,
                        UnitAttr:$allowTf32);
-  let results = (outs Graph_FloatArray:$result);
+  let results = (outs Graph_FloatArray:$result, Optional<Graph_FloatArray>:$gelu);
   let assemblyFormat = [{
     $lhs `,` $rhs (`bias` $bias^)? (`addend` $addend^)? attr-dict `:`
     functional-type(operands, results)

@@ -1,5 +1,6 @@
 """What `headwater train` does with its data, its flags and its user."""
 
+import json
 import os
 import pty
 import re
@@ -16,8 +17,10 @@ from safetensors.numpy import load_file, save_file
 from small_models import (
     classification_data,
     numbered_rows,
+    random_floats,
     regression_data,
     write_classifier,
+    write_model,
     write_probe,
     write_regressor,
 )
@@ -144,6 +147,20 @@ def test_profiling_leaves_the_result_alone(headwater, device):
     expected, profiled = headwater.train(model, data), headwater.train(model, data, "--profile")
     assert_identical(profiled.weights, expected.weights)
     assert "every matmul" in profiled.stdout
+
+
+def test_a_profile_charges_a_lookup_with_the_rows_that_it_reads(headwater, device):
+    text = """lookup (int64[n] ids) => (float loss) {
+        rows = Gather (table, ids)
+        scaled = Mul (rows, w)
+        loss = ReduceMean <keepdims = 0> (scaled)
+    }"""
+    model = write_model(text, {"table": random_floats(5000, 32), "w": random_floats(32)})
+    np.savez("data.npz", ids=np.arange(8))
+    flags = ["--freeze", "table", "--data", "data.npz", "--precision", "fp32", "--json", "--profile"]
+    commands = json.loads(headwater("inspect", model, *flags).stdout)["profile"]["commands"]
+    rows = 8 * 32 * 4
+    assert rows < max(command["bytes"] for command in commands) < 3 * rows
 
 
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(headwater):

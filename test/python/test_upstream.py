@@ -211,3 +211,16 @@ def test_roberta_computes_only_keys_and_values_for_every_token(headwater, upstre
     command = [headwater.folder / "headwater-opt", upstream_files / "gather_roberta_e2e.onnx", *passes]
     products = [line for line in subprocess.check_output(command, text=True).splitlines() if "graph.matmul" in line]
     assert ["sequence_length" in line for line in products] == [True, False, True, False, False, False]
+
+
+@pytest.mark.parametrize("name", ["llama-torchscript", "llama-dynamo"])
+def test_only_an_embedding_gets_its_gradient_by_adding_up_rows(headwater, zoo, name):
+    def count_sums(model):
+        scatters = (node for node in model.graph.node if node.op_type == "ScatterElements")
+        shapes = {
+            value.name: value.type.tensor_type.shape.dim for value in [*model.graph.value_info, *model.graph.output]
+        }
+        return sum(len(shapes[node.output[0]]) > 1 for node in scatters)
+
+    packed, plain = differentiate(headwater, zoo(name) / "model.onnx")
+    assert count_sums(packed) == count_sums(plain) == 1

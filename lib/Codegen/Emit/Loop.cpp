@@ -70,7 +70,7 @@ static std::optional<unsigned> getShortPaddedRow(plan::FusionOp fusion) {
   Block &body = *fusion.getBody();
   auto pad = body.getTerminator()->getOperand(0).getDefiningOp<PadOp>();
   if (!pad || fusion.getNumResults() > 1 || rankOf(pad) == 0 ||
-      body.getOperations().size() > fewOps)
+      pad.keepsAxis(rankOf(pad) - 1) || body.getOperations().size() > fewOps)
     return std::nullopt;
   int64_t length = shapeOf(pad).back().getConstant().value_or(0);
   if (length > shortRow || !llvm::isPowerOf2_64(length))
@@ -93,6 +93,25 @@ static bool isMostlyInOrder(plan::FusionOp fusion, Extent count) {
          llvm::none_of(body, [](Operation &op) {
            return isa<PadOp, ConcatOp, GatherOp, ReduceOp, MatMulOp>(op);
          });
+}
+
+static unsigned chooseGpuLanes(Elements &elements, const LaneLimits &limits,
+                               Extent count) {
+  // A few elements with much work each are better spread over more threads.
+  constexpr double manyElements = 1 << 18;
+  if (limits.getWork() > 1 && count.estimate() < manyElements)
+    return 1;
+
+  // A vector may be worth it even if one access goes lane by lane.
+  unsigned lanes = limits.getLanes(count);
+  unsigned wider = getShortPaddedRow(elements.fusion).value_or(1);
+  if (lanes == 1 && count.estimate() >= manyElements / 4 &&
+      isMostlyInOrder(elements.fusion, count))
+    wider = 4;
+  if (wider <= lanes || !limits.allowsVectors())
+    return lanes;
+  elements.unrollLanes();
+  return wider;
 }
 
 EmittedKernel codegen::emitLoop(Elements &elements) {
@@ -119,21 +138,8 @@ EmittedKernel codegen::emitLoop(Elements &elements) {
     if (std::optional<Extent> inner = findInnerLoop(limits, count))
       return emitRows(elements, floorDiv(count, *inner), *inner);
 
-  // A few elements with much work each are better spread over more threads.
-  constexpr double manyElements = 1 << 18;
-  unsigned lanes = limits.getLanes(count);
-  if (isGpu && limits.getWork() > 1 && count.estimate() < manyElements)
-    lanes = 1;
-  if (std::optional<unsigned> row = getShortPaddedRow(elements.fusion);
-      row && isGpu && *row > lanes) {
-    lanes = *row;
-    elements.unrollLanes();
-  }
-  if (isGpu && lanes == 1 && count.estimate() >= manyElements / 4 &&
-      isMostlyInOrder(elements.fusion, count)) {
-    lanes = 4;
-    elements.unrollLanes();
-  }
+  unsigned lanes =
+      isGpu ? chooseGpuLanes(elements, limits, count) : limits.getLanes(count);
   Period period = limits.getPeriod();
   if (!isGpu || !plan::divides(lanes, period.run))
     period = {};

@@ -21,17 +21,19 @@ void RowEmitter::storeGpuPart(ArrayRef<Reg> state, const Index &part,
     return;
   }
 
-  constexpr unsigned mostElements = 4096;
+  auto getBytes = [](Reg sum) {
+    return llvm::divideCeil(sum.getType().getIntOrFloatBitWidth(), 8U);
+  };
+  // The sums go through in rounds, each in a cell that the widest fills.
+  constexpr unsigned mostBytes = 16384;
   unsigned threads = team.getThreads(), width = team.members * lanes;
-  unsigned together =
-      std::clamp<unsigned>(mostElements / (threads * lanes), 1, state.size());
-  DenseMap<Type, Value> buffers;
+  unsigned cell = threads * lanes *
+                  *llvm::max_element(llvm::map_to_vector(state, getBytes));
+  unsigned together = std::clamp<unsigned>(mostBytes / cell, 1, state.size());
+  Value buffer = b.allocateShared(b.getIntegerType(8), together * cell);
   auto getPlace = [&](size_t i, Reg position) {
-    Type type = state[i].getType();
-    Value &buffer = buffers[type];
-    if (!buffer)
-      buffer = b.allocateShared(type, together * threads * lanes);
-    return Place{buffer, type, position + i % together * threads * lanes};
+    return Place{buffer, state[i].getType(),
+                 position + i % together * cell / getBytes(state[i])};
   };
   auto addUp = [&](size_t i, Reg offset) {
     unsigned result = partialResults[i % size];

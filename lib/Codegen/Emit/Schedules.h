@@ -47,6 +47,8 @@ public:
   /// The most lanes for a sweep that starts anew every `length` elements.
   unsigned getLanes(Extent length) const;
 
+  bool allowsVectors() const { return widest > 1; }
+
   /// About how many steps of serial loops each element takes.
   double getWork() const { return work; }
 

@@ -62,3 +62,12 @@ TEST_P(KernelTest, EachSampleSumsItsOwnColumns) {
   }
   check(results, {{{"m", 1}, {"n", 1}}, {{"m", 3}, {"n", 277}}});
 }
+
+TEST_P(KernelTest, ColumnsOfSeveralTypesShareOneKernel) {
+  Array x = input({m, 128});
+  check({b.sum(x, 0), b.reduce(Reduction::Max, x, 0), b.sum(b.cast(x, f64), 0),
+         b.sum(b.cast(less(0, x), i64), 0)},
+        {{{"m", 1}}, {{"m", 300}}});
+  // And one to finish each.
+  EXPECT_EQ(countKernels(), 5U);
+}

@@ -87,7 +87,8 @@ AttentionPlanner::buildPlans(std::span<const BoundCommand> commands) {
   std::map<std::string, CudnnAttention> graphs;
   for (const BoundCommand &command : commands) {
     const auto *op = std::get_if<BoundAttention>(&command);
-    if (!op || !findObstacle(*op).empty() || !hasUsableLayout(*op))
+    if (!op || !findObstacle(*op).empty() || !hasUsableLayout(*op) ||
+        ShortAttention::suits(*op))
       continue;
     CudnnAttention graph = describeForCudnn(*op, context.isDeterministic);
     graphs.try_emplace(getKey(graph), graph);
@@ -253,6 +254,8 @@ AttentionPlanner::prepareFallback(const BoundAttention &op,
 absl::StatusOr<Step> AttentionPlanner::prepare(const BoundAttention &op) {
   if (std::string_view obstacle = findObstacle(op); !obstacle.empty())
     return prepareFallback(op, obstacle);
+  if (hasUsableLayout(op) && ShortAttention::suits(op))
+    return shortAttention.prepare(getParameters(op));
 
   std::string refusal = "its gradients' rows are not aligned to 16 bytes";
   if (hasUsableLayout(op)) {

@@ -1,4 +1,5 @@
-// Attention through cuDNN, or through slow kernels where cuDNN cannot be used.
+// Attention through cuDNN, through kernels for short sequences, or through slow
+// kernels where neither can be used.
 
 #ifndef HEADWATER_LIB_RUNTIME_CUDA_ATTENTION_H
 #define HEADWATER_LIB_RUNTIME_CUDA_ATTENTION_H
@@ -6,6 +7,7 @@
 #include "../LruCache.h"
 #include "Context.h"
 #include "CudnnPlan.h"
+#include "ShortAttention.h"
 
 namespace headwater::cuda {
 
@@ -36,6 +38,7 @@ private:
                               std::vector<Step> &steps);
 
   Context &context;
+  ShortAttention shortAttention{context};
   const Cudnn *cudnn = nullptr;
   Owned<cudnnHandle_t> handle;
   /// An error is the reason for which cuDNN refused.

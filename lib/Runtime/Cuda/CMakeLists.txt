@@ -29,6 +29,7 @@ foreach(header cuda.h crt/host_config.h cublasLt.h cudnn.h cudnn_frontend.h
 endforeach()
 
 headwater_ptx(Kernels.cu Context.cpp)
+headwater_ptx(ShortAttention.cu ShortAttention.cpp)
 headwater_device(cuda
   Attention.cpp
   AttentionGraph.cpp
@@ -43,6 +44,7 @@ headwater_device(cuda
   Matmul.cpp
   NcclChannel.cpp
   Prefetcher.cpp
+  ShortAttention.cpp
   LINK absl::strings ${CMAKE_DL_LIBS})
 target_include_directories(headwater-cuda SYSTEM PRIVATE ${includes})
 # Optimizing the frontend doubles its compile time, and it only runs in set-up.

@@ -1,4 +1,4 @@
-// What the host passes to the kernels of Kernels.cu.
+// What the host passes to the hand-written kernels.
 
 #ifndef HEADWATER_LIB_RUNTIME_CUDA_KERNELPARAMETERS_H
 #define HEADWATER_LIB_RUNTIME_CUDA_KERNELPARAMETERS_H
@@ -9,7 +9,7 @@
 
 namespace headwater::cuda {
 
-/// The threads in a block of any of these kernels.
+/// The threads in a block of any kernel of Kernels.cu.
 inline constexpr int kBuiltinThreads = 256;
 inline constexpr int kWarpSize = 32;
 
@@ -101,6 +101,24 @@ struct AttentionParameters {
   /// The batch, heads and queries that the bias's gradient has; 1 for an axis
   /// that it is summed over.
   int64_t biasSizes[3];
+};
+
+/// The most queries, keys and elements of a head in ShortAttention.cu, and the
+/// threads that take one head.
+inline constexpr int kShortLength = 64, kShortThreads = 128;
+
+struct ShortAttentionParameters {
+  AttentionParameters attention;
+  /// Each head has this many blocks, which take turns along the batch. Each
+  /// gives one sum of the bias's gradient, as if that were a batch's.
+  int64_t groups;
+};
+
+/// Asks for the sum of float32[groups, heads, queries, keys] over the groups.
+struct GroupSumParameters {
+  int64_t groups, heads, queries, keys;
+  uint64_t source;
+  Operand target;
 };
 
 } // namespace headwater::cuda

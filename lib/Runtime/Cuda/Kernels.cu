@@ -1,78 +1,22 @@
 // The few kernels that go with library calls. They prepare what cuDNN reads,
 // clear what it leaves unwritten, and stand in for what a library refuses.
-// Clang compiles this file to PTX without CUDA's headers.
 
-#include "KernelParameters.h"
+#include "KernelSupport.cuh"
 
 #include "headwater/Runtime/AttentionSeed.h"
 
 using namespace headwater;
 using namespace headwater::cuda;
 
-#define KERNEL extern "C" __attribute__((global)) void
-#define DEVICE static __attribute__((device))
-
-static constexpr float kInfinity = __builtin_inff();
-
 namespace {
 /// The rows that one sequence takes up.
 struct Range {
   int64_t begin, length;
 };
-
-/// A row of an operand.
-struct Row {
-  int64_t batch, head, position;
-};
 } // namespace
-
-DEVICE int64_t getThread() {
-  return int64_t{__nvvm_read_ptx_sreg_ctaid_x()} * kBuiltinThreads +
-         __nvvm_read_ptx_sreg_tid_x();
-}
 
 DEVICE int64_t clamp(int64_t value, int64_t low, int64_t high) {
   return value < low ? low : (value > high ? high : value);
-}
-
-DEVICE float exp(float x) { return __nvvm_ex2_approx_f(x * 1.44269504F); }
-DEVICE float log(float x) { return __nvvm_lg2_approx_f(x) * 0.69314718F; }
-
-template <typename T>
-DEVICE T &at(uint64_t address, int64_t index = 0) {
-  return reinterpret_cast<T *>(address)[index];
-}
-
-DEVICE float load(FloatType type, uint64_t address, int64_t index) {
-  if (type == FloatType::F32)
-    return at<float>(address, index);
-  if (type == FloatType::F16)
-    return at<_Float16>(address, index);
-  return at<__bf16>(address, index);
-}
-
-DEVICE void store(const Operand &operand, int64_t index, float value) {
-  if (operand.type == FloatType::F32)
-    at<float>(operand.address, index) = value;
-  else if (operand.type == FloatType::F16)
-    at<_Float16>(operand.address, index) = static_cast<_Float16>(value);
-  else
-    at<__bf16>(operand.address, index) = static_cast<__bf16>(value);
-}
-
-DEVICE int64_t getOffset(const Operand &operand, Row row) {
-  return row.batch * operand.strides[0] + row.head * operand.strides[1] +
-         row.position * operand.strides[2];
-}
-
-DEVICE float load(const Operand &operand, Row row, int64_t element) {
-  return load(operand.type, operand.address, getOffset(operand, row) + element);
-}
-
-/// Splits a flat index into a row; the batch is what is left over.
-DEVICE Row getRow(int64_t index, int64_t heads, int64_t positions) {
-  return {index / positions / heads, index / positions % heads,
-          index % positions};
 }
 
 KERNEL setToBiasAndAddend(const EpilogueParameters p) {
@@ -91,7 +35,8 @@ KERNEL applyGelu(const GeluParameters p) {
   if (getThread() >= p.count)
     return;
   float x = load(p.target.type, p.source, getThread());
-  store(p.target, getThread(), x / (1 + exp(-1.59576912F * x * (1 + 0.044715F * x * x))));
+  store(p.target, getThread(),
+        x / (1 + exp(-1.59576912F * x * (1 + 0.044715F * x * x))));
 }
 
 /// Has a thread for each element of the result.
@@ -247,7 +192,6 @@ DEVICE Task getTask(int64_t heads, int64_t positions, int64_t size) {
   int64_t width = countChunks(size) * kWarpSize;
   return {getRow(getThread() / width, heads, positions), getThread() % width};
 }
-
 
 /// Computed by the whole warp.
 DEVICE float dot(const Operand &lhs, Row lhsRow, const Operand &rhs, Row rhsRow,

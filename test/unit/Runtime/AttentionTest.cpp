@@ -33,6 +33,8 @@ struct Case {
   float dropout = 0;
   /// Whether a GPU is expected to do without cuDNN.
   bool fallback = false;
+  /// Whether it is expected to use its kernels for short sequences instead.
+  bool isShort = false;
 };
 
 std::ostream &operator<<(std::ostream &stream, const Case &c) {
@@ -259,6 +261,10 @@ static void expectLibrary(const LibraryCalls &calls, Target target,
     return;
   if (c.fallback)
     EXPECT_THAT(calls.getProfileNames(), HasSubstr("fallback"));
+  else if (c.isShort)
+    EXPECT_THAT(calls.getProfileNames(),
+                testing::AllOf(HasSubstr("short attention backward"),
+                               Not(HasSubstr("cuDNN"))));
   else
     EXPECT_THAT(calls.getProfileNames(),
                 testing::AllOf(HasSubstr("cuDNN attention backward"),
@@ -325,6 +331,12 @@ static const std::vector<Case> kCases = {
   {.name = "PackedAlibi", .causal = true, .alibi = true, .queryStarts = {0, 13, 14, 20}},
   {.name = "PackedBias", .queries = 16, .keys = 16, .bias = "hq", .queryStarts = {0, 13, 14, 20}},
   {.name = "PackedBiasGrad", .queries = 16, .keys = 16, .bias = "hq", .biasGrad = true, .queryStarts = {0, 13, 14, 20}},
+  {.name = "Short", .batch = 65, .isShort = true},
+  {.name = "ShortWindows", .batch = 43, .heads = 3, .keyHeads = 3, .queries = 49, .keys = 49, .size = 32, .fused = true, .bias = "bhq", .biasGrad = true, .isShort = true},
+  {.name = "ShortSharedBias", .batch = 301, .queries = 9, .keys = 5, .bias = "hq", .biasGrad = true, .isShort = true},
+  {.name = "ShortWhole", .batch = 32, .queries = 64, .keys = 64, .size = 64, .dtype = DType::F16, .causal = true, .headsFirst = true, .isShort = true},
+  {.name = "ShortCross", .batch = 32, .queries = 35, .keys = 18, .size = 24, .valueSize = 40, .causal = true, .bias = "q", .isShort = true},
+  {.name = "ShortHalf", .batch = 32, .queries = 1, .keys = 33, .size = 16, .dtype = DType::F16, .isShort = true},
   {.name = "OneQueryAndKey", .queries = 1, .keys = 1, .fallback = true},
   {.name = "NoKeys", .keys = 0, .fallback = true},
   {.name = "NoQueries", .queries = 0, .fallback = true},

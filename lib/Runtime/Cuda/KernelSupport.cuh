@@ -1,0 +1,68 @@
+// What the hand-written kernels share. Clang compiles them to PTX without
+// CUDA's headers.
+
+#ifndef HEADWATER_LIB_RUNTIME_CUDA_KERNELSUPPORT_CUH
+#define HEADWATER_LIB_RUNTIME_CUDA_KERNELSUPPORT_CUH
+
+#include "KernelParameters.h"
+
+#define KERNEL extern "C" __attribute__((global)) void
+#define DEVICE static inline __attribute__((device, always_inline))
+
+namespace headwater::cuda {
+
+inline constexpr float kInfinity = __builtin_inff();
+
+/// A row of an operand.
+struct Row {
+  int64_t batch, head, position;
+};
+
+DEVICE int64_t getThread() {
+  return int64_t{__nvvm_read_ptx_sreg_ctaid_x()} * kBuiltinThreads +
+         __nvvm_read_ptx_sreg_tid_x();
+}
+
+DEVICE float exp(float x) { return __nvvm_ex2_approx_f(x * 1.44269504F); }
+DEVICE float log(float x) { return __nvvm_lg2_approx_f(x) * 0.69314718F; }
+
+template <typename T>
+DEVICE T &at(uint64_t address, int64_t index = 0) {
+  return reinterpret_cast<T *>(address)[index];
+}
+
+DEVICE float load(FloatType type, uint64_t address, int64_t index) {
+  if (type == FloatType::F32)
+    return at<float>(address, index);
+  if (type == FloatType::F16)
+    return at<_Float16>(address, index);
+  return at<__bf16>(address, index);
+}
+
+DEVICE void store(const Operand &operand, int64_t index, float value) {
+  if (operand.type == FloatType::F32)
+    at<float>(operand.address, index) = value;
+  else if (operand.type == FloatType::F16)
+    at<_Float16>(operand.address, index) = static_cast<_Float16>(value);
+  else
+    at<__bf16>(operand.address, index) = static_cast<__bf16>(value);
+}
+
+DEVICE int64_t getOffset(const Operand &operand, Row row) {
+  return row.batch * operand.strides[0] + row.head * operand.strides[1] +
+         row.position * operand.strides[2];
+}
+
+DEVICE float load(const Operand &operand, Row row, int64_t element) {
+  return load(operand.type, operand.address, getOffset(operand, row) + element);
+}
+
+/// Splits a flat index into a row; the batch is what is left over.
+DEVICE Row getRow(int64_t index, int64_t heads, int64_t positions) {
+  return {index / positions / heads, index / positions % heads,
+          index % positions};
+}
+
+} // namespace headwater::cuda
+
+#endif // HEADWATER_LIB_RUNTIME_CUDA_KERNELSUPPORT_CUH

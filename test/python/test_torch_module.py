@@ -286,7 +286,11 @@ def broken(net, x):
 
 def test_the_backend_serves_graph_breaks(torch_device, traces, monkeypatch):
     monkeypatch.setenv("HEADWATER_CACHE_DIR", "")
-    eager = Net(broken, first=nn.Linear(4, 8), norm=nn.BatchNorm1d(8), second=nn.Linear(8, 2)).to(torch_device)
+    torch.manual_seed(0)
+    # Before a norm, a bias's gradient would be nothing but rounding.
+    eager = Net(broken, first=nn.Linear(4, 8, bias=False), norm=nn.BatchNorm1d(8), second=nn.Linear(8, 2)).to(
+        torch_device
+    )
     compiled = copy.deepcopy(eager)
     compiled.compile(backend="headwater", dynamic=True, options={"strict": True})
     counts = []

@@ -152,7 +152,7 @@ def test_the_gradients_of_a_convolution_and_a_max_pool(headwater, window, stride
 @pytest.mark.parametrize("size", [(9,), (7, 6), (4, 5, 3)], ids=str)
 @pytest.mark.parametrize("channels", [5, 40])
 @pytest.mark.parametrize(
-    "taps, stride, pad, dilation", [(1, 1, 0, 1), (1, 2, 0, 1), (1, 2, 1, 1), (3, 1, 1, 1), (2, 2, 2, 2)]
+    "taps, stride, pad, dilation", [(1, 1, 0, 1), (1, 2, 0, 1), (1, 2, 1, 1), (3, 1, 1, 1), (3, 1, 0, 1), (2, 2, 2, 2)]
 )
 def test_each_way_to_a_kernels_gradient(headwater, size, channels, taps, stride, pad, dilation):
     import torch
@@ -168,8 +168,11 @@ def test_each_way_to_a_kernels_gradient(headwater, size, channels, taps, stride,
         signature = f"(float[n, {channels}, {lengths}] x) => (float[n, 48{rank * ', ?'}] y)"
         model = write_model(f"m {signature} {{ y = Conv <{settings}> (x, w) }}", {"w": w})
         headwater("grad", model, "-o", "grad.onnx")
-        (actual,) = check_cases.session(onnx.load("grad.onnx")).run(["w_grad"], {"x": x, "y_grad": y_grad})
-        check_cases.compare("grad", {"w_grad": actual}, {"w_grad": weight.grad.numpy()})
+        expected = {"y": y.detach().numpy(), "w_grad": weight.grad.numpy()}
+        actual = check_cases.session(onnx.load("grad.onnx")).run(list(expected), {"x": x, "y_grad": y_grad})
+        check_cases.compare("grad", dict(zip(expected, actual)), expected)
+        by_winograd = (rank, channels, taps) == (2, 40, 3)
+        assert count_nodes("grad.onnx", "Conv") == (not by_winograd)
 
 
 @pytest.mark.parametrize("centre", [0, 50])

@@ -102,49 +102,107 @@ static Array gatherTaps(Array image, const Windows &windows) {
                    {product(windows.taps), n * product(windows.places), c});
 }
 
-/// Multiplies both sides of each square in [square, x, y] by `matrix`.
-template <size_t Rows, size_t Columns>
-static Array transformSquares(Array squares,
-                              const float (&matrix)[Rows][Columns]) {
+/// Winograd's algorithm for a kernel of 3x3 takes 16 products for each tile of
+/// 2x2 places, not 36. These take each of the three arrays to those 16 factors.
+static constexpr float kFromInput[4][4] = {
+    {1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}};
+static constexpr float kFromOutput[4][2] = {{1, 0}, {1, 1}, {1, -1}, {0, -1}};
+static constexpr float kFromKernel[4][3] = {
+    {1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
+
+/// Multiplies both sides of each square in [square, x, y] by `matrix`, or by
+/// its transpose to go `back` from the products.
+template <size_t Side>
+static Array transformSquares(Array squares, const float (&matrix)[4][Side],
+                              bool back = false) {
   GraphBuilder &b = squares.getBuilder();
+  int64_t rows = back ? Side : 4, columns = back ? 4 : Side;
+  auto get = [&](int64_t row, int64_t column) {
+    return back ? matrix[column][row] : matrix[row][column];
+  };
   SmallVector<float> both;
-  for (size_t row : llvm::seq(Rows * Rows))
-    for (size_t column : llvm::seq(Columns * Columns))
-      both.push_back(matrix[row / Rows][column / Columns] *
-                     matrix[row % Rows][column % Columns]);
+  for (int64_t row : llvm::seq(rows * rows))
+    for (int64_t column : llvm::seq(columns * columns))
+      both.push_back(get(row / rows, column / columns) *
+                     get(row % rows, column % columns));
   auto type =
-      RankedTensorType::get({Rows * Rows, Columns * Columns}, b.getF32Type());
+      RankedTensorType::get({rows * rows, columns * columns}, b.getF32Type());
   return b.matmul(b.constant(DenseElementsAttr::get(type, ArrayRef(both))),
                   {M, Tap}, squares, {Tap, Place, C}, {M, Place, C});
 }
 
+static bool hasManyChannels(ConvKernelOp op) {
+  constexpr int64_t many = 32;
+  return isProvablyAtMost(many, shapeOf(op)[1]);
+}
+
 static bool suitsWinograd(ConvKernelOp op) {
   return dtypeOf(op) == DType::F32 && getTaps(op) == ShapeRef{3, 3} &&
-         op.getStrides() == AxesRef{1, 1} && op.getDilations() == AxesRef{1, 1};
+         op.getStrides() == AxesRef{1, 1} &&
+         op.getDilations() == AxesRef{1, 1} && op.getGroups() == 1 &&
+         hasManyChannels(op);
 }
 
-/// The gradient as [taps, m, c], by Winograd's F(3x3, 2x2): 16 products for
-/// each tile of 4 places, in place of 36.
-static Array multiplyTiles(GraphBuilder &b, ConvKernelOp op) {
-  static constexpr float kInput[4][4] = {
-      {1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}};
-  static constexpr float kOutput[4][2] = {{1, 0}, {1, 1}, {1, -1}, {0, -1}};
-  static constexpr float kKernel[3][4] = {
-      {1, 0.5, 0.5, 0}, {0, 0.5, -0.5, 0}, {0, 0.5, 0.5, 1}};
-  Shape tiles = {ceilDiv(getPlaces(op)[0], 2), ceilDiv(getPlaces(op)[1], 2)};
-  Array input = gatherTaps(b(op.getInput()),
-                           {tiles, {4, 4}, op.getPads(), {2, 2}, {1, 1}});
-  Array output =
-      gatherTaps(b(op.getOutput()), {tiles, {2, 2}, {0, 0}, {2, 2}, {1, 1}});
-  output = transformSquares(b.transpose(output, {0, 2, 1}), kOutput);
-  input = transformSquares(input, kInput);
+static Shape getTiles(ConvKernelOp op) {
+  return {ceilDiv(getPlaces(op)[0], 2), ceilDiv(getPlaces(op)[1], 2)};
+}
+
+/// As [16, n x tiles, c].
+static Array transformInput(GraphBuilder &b, ConvKernelOp op) {
   return transformSquares(
-      b.matmul(output, {Tap, M, Place}, input, {Tap, Place, C}, {Tap, M, C}),
-      kKernel);
+      gatherTaps(b(op.getInput()),
+                 {getTiles(op), {4, 4}, op.getPads(), {2, 2}, {1, 1}}),
+      kFromInput);
 }
 
-/// The same for any kernel. A product for each tap packs its right operand
-/// faster than one for all.
+/// The gradient as [taps, m, c].
+static Array multiplyTiles(GraphBuilder &b, ConvKernelOp op) {
+  Array output = gatherTaps(b(op.getOutput()),
+                            {getTiles(op), {2, 2}, {0, 0}, {2, 2}, {1, 1}});
+  output = transformSquares(b.transpose(output, {0, 2, 1}), kFromOutput);
+  return transformSquares(b.matmul(output, {Tap, M, Place},
+                                   transformInput(b, op), {Tap, Place, C},
+                                   {Tap, M, C}),
+                          kFromKernel, /*back=*/true);
+}
+
+/// Where the kernel's gradient transforms the input anyway, the convolution
+/// gains by the algorithm too.
+Value exporter::convolveByTiles(GraphBuilder &b, ConvOp op) {
+  auto users = op.getInput().getUsers();
+  auto found = llvm::find_if(users, [&](Operation *user) {
+    auto gradient = dyn_cast<ConvKernelOp>(user);
+    return gradient && gradient.getInput() == op.getInput() &&
+           gradient.getType() == op.getKernel().getType() &&
+           gradient.getOutput().getType() == op.getType() &&
+           gradient.getPads() == op.getPads() &&
+           gradient.getStrides() == op.getStrides() &&
+           gradient.getDilations() == op.getDilations() &&
+           suitsWinograd(gradient);
+  });
+  if (found == users.end())
+    return {};
+  auto gradient = cast<ConvKernelOp>(*found);
+  Extent n = shapeOf(op)[0], m = shapeOf(op)[1], c = shapeOf(gradient)[1];
+  Array kernel = transformSquares(
+      b.reshape(b.transpose(op.getKernel(), {2, 3, 1, 0}), {9, c, m}),
+      kFromKernel);
+  Array output =
+      transformSquares(b.matmul(transformInput(b, gradient), {Tap, Place, C},
+                                kernel, {Tap, C, M}, {Tap, Place, M}),
+                       kFromOutput, /*back=*/true);
+
+  // Whole rows of channels move first, since a transpose of six axes is slow.
+  Shape tiles = getTiles(gradient);
+  output = b.transpose(b.reshape(output, {2, 2, n * tiles[0], tiles[1], m}),
+                       {2, 0, 3, 1, 4});
+  output = b.slice(b.reshape(output, {n, 2 * tiles[0], 2 * tiles[1], m}),
+                   Shape(4, 0), select(shapeOf(op), {0, 2, 3, 1}));
+  return b.transpose(output, {0, 3, 1, 2});
+}
+
+/// The gradient of any kernel, as [taps, m, c]. A product for each tap packs
+/// its right operand faster than one for all.
 static Array multiplyTaps(GraphBuilder &b, ConvKernelOp op) {
   Axes swap = getAxes(rankOf(op));
   std::swap(swap[0], swap[1]);
@@ -201,8 +259,7 @@ Value exporter::convolveByProducts(GraphBuilder &b, ConvKernelOp op) {
     return b.reshape(addSamples(each), shapeOf(op));
   }
 
-  constexpr int64_t manyChannels = 32;
-  if (isProvablyAtMost(manyChannels, c)) {
+  if (hasManyChannels(op)) {
     Array each = suitsWinograd(op) ? multiplyTiles(b, op) : multiplyTaps(b, op);
     return b.reshape(b.transpose(each, {1, 2, 0}), shapeOf(op));
   }

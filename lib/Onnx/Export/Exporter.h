@@ -69,6 +69,7 @@ void prepare(graph::Model model, int64_t fileOpset, int64_t opset);
 
 // These give a quicker form of an op, or null.
 mlir::Value convolveByProducts(graph::GraphBuilder &b, graph::ConvKernelOp op);
+mlir::Value convolveByTiles(graph::GraphBuilder &b, graph::ConvOp op);
 mlir::Value convolveWithMirror(graph::GraphBuilder &b,
                                graph::ConvTransposeOp op);
 mlir::Value interleaveTerms(graph::GraphBuilder &b, graph::AddOp sum);

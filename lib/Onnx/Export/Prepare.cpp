@@ -153,6 +153,8 @@ static Value findQuicker(Operation *op, DenseSet<Value> &mixed) {
     return sumOverHeads(b, total);
   if (auto difference = dyn_cast<SubOp>(op))
     return gatherAffineTerms(b, difference);
+  if (auto convolution = dyn_cast<ConvOp>(op))
+    return convolveByTiles(b, convolution);
   if (auto gradient = dyn_cast<ConvKernelOp>(op))
     return convolveByProducts(b, gradient);
   if (auto gradient = dyn_cast<ConvTransposeOp>(op))

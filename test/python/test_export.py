@@ -149,7 +149,7 @@ def test_the_gradients_of_a_convolution_and_a_max_pool(headwater, window, stride
     check_cases.compare("grad", {"w_grad": actual}, {"w_grad": weight.grad.numpy()})
 
 
-@pytest.mark.parametrize("size", [(9,), (7, 6), (4, 5, 3)], ids=str)
+@pytest.mark.parametrize("size", [(9,), (7, 6), (18, 21), (4, 5, 3)], ids=str)
 @pytest.mark.parametrize("channels", [5, 40])
 @pytest.mark.parametrize(
     "taps, stride, pad, dilation", [(1, 1, 0, 1), (1, 2, 0, 1), (1, 2, 1, 1), (3, 1, 1, 1), (3, 1, 0, 1), (2, 2, 2, 2)]
@@ -176,22 +176,85 @@ def test_each_way_to_a_kernels_gradient(headwater, size, channels, taps, stride,
 
 
 @pytest.mark.parametrize("centre", [0, 50])
-def test_a_batch_norms_gradient_takes_two_nodes_and_bears_a_large_mean(headwater, centre):
+@pytest.mark.parametrize("side", [20, 24])
+def test_a_batch_norms_gradient_takes_two_nodes_and_bears_a_large_mean(headwater, centre, side):
     import torch
 
-    text = """m (float[n, 4, 20, 20] x) => (float[n, 4, 20, 20] y) {
+    text = f"""m (float[n, 4, {side}, {side}] x) => (float[n, 4, {side}, {side}] y) {{
         y, a, b = BatchNormalization <training_mode = 1> (x, scale, shift, mean, variance)
-    }"""
+    }}"""
     weights = dict(zip(["scale", "shift", "mean", "variance"], random_floats(4, 4)))
-    inputs = {"x": random_floats(8, 4, 20, 20) + centre, "y_grad": random_floats(8, 4, 20, 20, seed=1)}
+    inputs = {"x": random_floats(8, 4, side, side) + centre, "y_grad": random_floats(8, 4, side, side, seed=1)}
     headwater("grad", write_model(text, weights), "--wrt", "x", "--wrt", "s*", "-o", "grad.onnx")
     assert count_nodes("grad.onnx", "BatchNormalization") == 2
+    assert count_nodes("grad.onnx", "MatMul") == (side == 24)
 
     t = {name: torch.tensor(value).double().requires_grad_() for name, value in (weights | inputs).items()}
     torch.nn.functional.batch_norm(t["x"], None, None, t["scale"], t["shift"], training=True).backward(t["y_grad"])
     expected = {f"{name}_grad": t[name].grad.float().numpy() for name in ("x", "scale", "shift")}
     actual = check_cases.session(onnx.load("grad.onnx")).run(list(expected), inputs)
     check_cases.compare("grad", dict(zip(expected, actual)), expected)
+
+
+def check_against_pytorch(function, weights, inputs):
+    """Checks y and the gradients in grad.onnx, where `function` computes y from all but y_grad."""
+    import torch
+
+    t = {name: torch.tensor(value).double().requires_grad_() for name, value in (weights | inputs).items()}
+    y_grad = t.pop("y_grad")
+    y = function(**t)
+    y.backward(y_grad)
+    expected = {"y": y.detach().float().numpy()} | {f"{name}_grad": v.grad.float().numpy() for name, v in t.items()}
+    actual = check_cases.session(onnx.load("grad.onnx")).run(list(expected), inputs)
+    check_cases.compare("grad", dict(zip(expected, actual)), expected)
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+@pytest.mark.parametrize("widths", [(128, 128), (128, 160), (16, 16)], ids=str)
+@pytest.mark.parametrize("as_gemm", [False, True])
+def test_a_gated_product_is_cut_at_its_weight(headwater, rows, widths, as_gemm):
+    import torch
+
+    whole, half = sum(widths), widths[0]
+    lead, shape = ("n", (rows,)) if as_gemm else ("n, 3", (rows, 3))
+    text = f"""m (float[{lead}, 8] x) => (float[{lead}, {half}] y) {{
+        {"h = Gemm <transB = 1> (x, w, b)" if as_gemm else "p = MatMul (x, w) h = Add (p, b)"}
+        sizes = Constant <value_ints = {list(widths)}> ()
+        gate, rest = Split <axis = -1> (h, sizes)
+        s = Sigmoid (gate)
+        active = Mul (gate, s)
+        last = Constant <value_ints = [-1]> ()
+        total = ReduceSum (rest, last)
+        y = Mul (active, total)
+    }}"""
+    weights = {"w": random_floats(*((whole, 8) if as_gemm else (8, whole))), "b": random_floats(whole, seed=1)}
+    model = write_model(text, weights)
+    headwater("grad", model, "--wrt", "x", "--wrt", "w", "--wrt", "b", "-o", "grad.onnx")
+    graph = onnx.load("grad.onnx").graph
+    shapes = [value.type.tensor_type.shape.dim for value in graph.value_info]
+    has_whole_rows = any(len(s) > 1 and s[0].dim_param and s[-1].dim_value == whole for s in shapes)
+    assert has_whole_rows == (half < 128)
+
+    def gated(x, w, b):
+        gate, rest = (x @ (w.T if as_gemm else w) + b).split(widths, -1)
+        return torch.nn.functional.silu(gate) * rest.sum(-1, keepdim=True)
+
+    inputs = {"x": random_floats(*shape, 8, seed=2), "y_grad": random_floats(*shape, half, seed=3)}
+    check_against_pytorch(gated, weights, inputs)
+    headwater("optimize", model, "-o", "optimized.onnx")
+    assert count_nodes("optimized.onnx", "MatMul") + count_nodes("optimized.onnx", "Gemm") == 1
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+def test_a_norms_gradient_multiplies_long_rows_as_vectors(headwater, rows):
+    import torch
+
+    text = "m (float[n, 3, 512] x) => (float[n, 3, 512] y) { y = LayerNormalization (x, w) }"
+    weights = {"w": random_floats(512)}
+    headwater("grad", write_model(text, weights), "--wrt", "x", "--wrt", "w", "-o", "grad.onnx")
+    assert count_nodes("grad.onnx", "MatMul") == 1
+    inputs = {"x": random_floats(rows, 3, 512, seed=1), "y_grad": random_floats(rows, 3, 512, seed=2)}
+    check_against_pytorch(lambda x, w: torch.nn.functional.layer_norm(x, [512], w), weights, inputs)
 
 
 @pytest.mark.parametrize("ratio", [0.0, 0.5])

@@ -88,12 +88,11 @@ Wire exporter::fuseNormalizedSum(Exporter &e, ReduceOp op) {
     if (!isBatchNormalized(normal) || norm.getAxes() != op.getAxes() ||
         !e.getMoments(norm).mean)
       continue;
-    auto sum = [&](const Wire &wire) {
-      return e.reduce("ReduceSum", wire, op.getAxes(), /*keepAxes=*/false);
-    };
     Wire g = e.get(terms->getOperand(1 - side));
-    Wire raw = sum(e.map("Mul", {g, e.get(norm.getInput())}));
-    Wire offset = e.map("Mul", {sum(g), e.getMoments(norm).mean});
+    Wire raw = emitSumOfProducts(e, g, e.get(norm.getInput()), op.getAxes(),
+                                 /*keepAxes=*/false);
+    Wire sum = e.reduce("ReduceSum", g, op.getAxes(), /*keepAxes=*/false);
+    Wire offset = e.map("Mul", {sum, e.getMoments(norm).mean});
     return e.map("Mul",
                  {e.map("Sub", {raw, offset}), e.get(norm.getInverse())});
   }

@@ -14,7 +14,9 @@ headwater_compiler_sources(
   Loop.cpp
   MatMul.cpp
   Network.cpp
+  Pieces.cpp
   Pointwise.cpp
   Prepare.cpp
   Support.cpp
-  Verbatim.cpp)
+  Verbatim.cpp
+  Winograd.cpp)

@@ -1,6 +1,7 @@
 // The quickest ways to write a convolution's two gradients.
 
 #include "Exporter.h"
+#include "Winograd.h"
 
 #include "headwater/Dialect/Graph/Builder.h"
 
@@ -102,35 +103,6 @@ static Array gatherTaps(Array image, const Windows &windows) {
                    {product(windows.taps), n * product(windows.places), c});
 }
 
-/// Winograd's algorithm for a kernel of 3x3 takes 16 products for each tile of
-/// 2x2 places, not 36. These take each of the three arrays to those 16 factors.
-static constexpr float kFromInput[4][4] = {
-    {1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}};
-static constexpr float kFromOutput[4][2] = {{1, 0}, {1, 1}, {1, -1}, {0, -1}};
-static constexpr float kFromKernel[4][3] = {
-    {1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
-
-/// Multiplies both sides of each square in [square, x, y] by `matrix`, or by
-/// its transpose to go `back` from the products.
-template <size_t Side>
-static Array transformSquares(Array squares, const float (&matrix)[4][Side],
-                              bool back = false) {
-  GraphBuilder &b = squares.getBuilder();
-  int64_t rows = back ? Side : 4, columns = back ? 4 : Side;
-  auto get = [&](int64_t row, int64_t column) {
-    return back ? matrix[column][row] : matrix[row][column];
-  };
-  SmallVector<float> both;
-  for (int64_t row : llvm::seq(rows * rows))
-    for (int64_t column : llvm::seq(columns * columns))
-      both.push_back(get(row / rows, column / columns) *
-                     get(row % rows, column % columns));
-  auto type =
-      RankedTensorType::get({rows * rows, columns * columns}, b.getF32Type());
-  return b.matmul(b.constant(DenseElementsAttr::get(type, ArrayRef(both))),
-                  {M, Tap}, squares, {Tap, Place, C}, {M, Place, C});
-}
-
 static bool hasManyChannels(ConvKernelOp op) {
   constexpr int64_t many = 32;
   return isProvablyAtMost(many, shapeOf(op)[1]);
@@ -143,27 +115,37 @@ static bool suitsWinograd(ConvKernelOp op) {
          hasManyChannels(op);
 }
 
-static Shape getTiles(ConvKernelOp op) {
-  return {ceilDiv(getPlaces(op)[0], 2), ceilDiv(getPlaces(op)[1], 2)};
+/// Larger tiles make less of the images, but more of the kernel.
+static Winograd getAlgorithm(ConvKernelOp op) {
+  constexpr double largeImage = 256;
+  return Winograd(product(getPlaces(op)).estimate() >= largeImage ? 4 : 2);
 }
 
-/// As [16, n x tiles, c].
+static Shape getTiles(ConvKernelOp op) {
+  int64_t side = getAlgorithm(op).getTile();
+  return {ceilDiv(getPlaces(op)[0], side), ceilDiv(getPlaces(op)[1], side)};
+}
+
+/// As [factors, n x tiles, c].
 static Array transformInput(GraphBuilder &b, ConvKernelOp op) {
-  return transformSquares(
-      gatherTaps(b(op.getInput()),
-                 {getTiles(op), {4, 4}, op.getPads(), {2, 2}, {1, 1}}),
-      kFromInput);
+  Winograd algorithm = getAlgorithm(op);
+  int64_t tile = algorithm.getTile(), patch = algorithm.getPatch();
+  return algorithm.fromInput(gatherTaps(
+      b(op.getInput()),
+      {getTiles(op), {patch, patch}, op.getPads(), {tile, tile}, {1, 1}}));
 }
 
 /// The gradient as [taps, m, c].
 static Array multiplyTiles(GraphBuilder &b, ConvKernelOp op) {
-  Array output = gatherTaps(b(op.getOutput()),
-                            {getTiles(op), {2, 2}, {0, 0}, {2, 2}, {1, 1}});
-  output = transformSquares(b.transpose(output, {0, 2, 1}), kFromOutput);
-  return transformSquares(b.matmul(output, {Tap, M, Place},
-                                   transformInput(b, op), {Tap, Place, C},
-                                   {Tap, M, C}),
-                          kFromKernel, /*back=*/true);
+  Winograd algorithm = getAlgorithm(op);
+  int64_t tile = algorithm.getTile();
+  Array output =
+      gatherTaps(b(op.getOutput()),
+                 {getTiles(op), {tile, tile}, {0, 0}, {tile, tile}, {1, 1}});
+  output = algorithm.fromOutput(b.transpose(output, {0, 2, 1}));
+  return algorithm.toKernel(b.matmul(output, {Tap, M, Place},
+                                     transformInput(b, op), {Tap, Place, C},
+                                     {Tap, M, C}));
 }
 
 /// Where the kernel's gradient transforms the input anyway, the convolution
@@ -184,19 +166,20 @@ Value exporter::convolveByTiles(GraphBuilder &b, ConvOp op) {
     return {};
   auto gradient = cast<ConvKernelOp>(*found);
   Extent n = shapeOf(op)[0], m = shapeOf(op)[1], c = shapeOf(gradient)[1];
-  Array kernel = transformSquares(
-      b.reshape(b.transpose(op.getKernel(), {2, 3, 1, 0}), {9, c, m}),
-      kFromKernel);
+  Winograd algorithm = getAlgorithm(gradient);
+  int64_t tile = algorithm.getTile();
+  Array kernel = algorithm.fromKernel(
+      b.reshape(b.transpose(op.getKernel(), {2, 3, 1, 0}), {9, c, m}));
   Array output =
-      transformSquares(b.matmul(transformInput(b, gradient), {Tap, Place, C},
-                                kernel, {Tap, C, M}, {Tap, Place, M}),
-                       kFromOutput, /*back=*/true);
+      algorithm.toOutput(b.matmul(transformInput(b, gradient), {Tap, Place, C},
+                                  kernel, {Tap, C, M}, {Tap, Place, M}));
 
   // Whole rows of channels move first, since a transpose of six axes is slow.
   Shape tiles = getTiles(gradient);
-  output = b.transpose(b.reshape(output, {2, 2, n * tiles[0], tiles[1], m}),
-                       {2, 0, 3, 1, 4});
-  output = b.slice(b.reshape(output, {n, 2 * tiles[0], 2 * tiles[1], m}),
+  output =
+      b.transpose(b.reshape(output, {tile, tile, n * tiles[0], tiles[1], m}),
+                  {2, 0, 3, 1, 4});
+  output = b.slice(b.reshape(output, {n, tile * tiles[0], tile * tiles[1], m}),
                    Shape(4, 0), select(shapeOf(op), {0, 2, 3, 1}));
   return b.transpose(output, {0, 3, 1, 2});
 }

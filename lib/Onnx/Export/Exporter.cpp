@@ -114,6 +114,16 @@ static Wire emitReduce(Exporter &e, ReduceOp op) {
     return isa<BroadcastOp, ReshapeOp>(user) &&
            rankOf(user->getResult(0)) == input.getRank();
   });
+  // Runtimes look for a norm by its sum of squares.
+  if (auto terms = op.getInput().getDefiningOp<MulOp>();
+      terms && terms->hasOneUse() && op.getKind() == Reduction::Sum &&
+      terms.getLhs() != terms.getRhs()) {
+    Wire lhs = e.getCompact(terms.getLhs()), rhs = e.getCompact(terms.getRhs());
+    if (typeOf(op).isFloat() && lhs.shape == input.shape &&
+        rhs.shape == input.shape)
+      return emitSumOfProducts(e, lhs, rhs, op.getAxes(), keepAxes)
+          .reshape(shapeOf(op));
+  }
   auto reduce = [&](StringRef opType, const Wire &wire) {
     return e.reduce(opType, wire, op.getAxes(), keepAxes).reshape(shapeOf(op));
   };

@@ -72,6 +72,9 @@ mlir::Value convolveByProducts(graph::GraphBuilder &b, graph::ConvKernelOp op);
 mlir::Value convolveByTiles(graph::GraphBuilder &b, graph::ConvOp op);
 mlir::Value convolveWithMirror(graph::GraphBuilder &b,
                                graph::ConvTransposeOp op);
+mlir::Value cutWeight(graph::GraphBuilder &b, graph::SliceOp op);
+mlir::Value multiplyPieces(graph::GraphBuilder &b, graph::MatMulOp op);
+mlir::Value reducePieces(graph::GraphBuilder &b, graph::ReduceOp op);
 mlir::Value interleaveTerms(graph::GraphBuilder &b, graph::AddOp sum);
 mlir::Value takePhase(graph::GraphBuilder &b, graph::SliceOp op);
 mlir::Value sumOverHeads(graph::GraphBuilder &b, graph::ReduceOp op);
@@ -94,6 +97,9 @@ Wire emitScatter(Exporter &e, graph::ScatterOp op);
 
 Wire emitMatMul(Exporter &e, graph::MatMulOp op);
 Wire fuseGemmBias(Exporter &e, graph::MatMulOp op, mlir::Value bias);
+/// sum(lhs * rhs) over `axes`, which stay if `keepAxes`.
+Wire emitSumOfProducts(Emitter &e, const Wire &lhs, const Wire &rhs,
+                       AxesRef axes, bool keepAxes);
 
 /// The convolutions, unless they are in float64.
 Wire emitConvolution(Exporter &e, mlir::Operation *op, const Wire &bias = {});

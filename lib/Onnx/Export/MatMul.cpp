@@ -197,3 +197,32 @@ Wire exporter::emitMatMul(Exporter &e, MatMulOp op) {
 Wire exporter::fuseGemmBias(Exporter &e, MatMulOp op, Value bias) {
   return Product(e, op).emit(bias);
 }
+
+/// Long rows are multiplied as vectors, so that no node writes their terms.
+Wire exporter::emitSumOfProducts(Emitter &e, const Wire &lhs, const Wire &rhs,
+                                 AxesRef axes, bool keepAxes) {
+  constexpr int64_t longRow = 512;
+  ShapeRef outer = lhs.shape;
+  AxesRef rest = axes;
+  for (; !rest.empty() && rest.back() == std::ssize(outer) - 1;
+       rest = rest.drop_back())
+    outer = outer.drop_back();
+  Extent rows = product(outer);
+  Extent length = product(ShapeRef(lhs.shape).drop_front(outer.size()));
+  if (lhs.dtype != DType::F32 || lhs.shape != rhs.shape ||
+      !isProvablyAtMost(longRow, length))
+    return e.reduce("ReduceSum", e.map("Mul", {lhs, rhs}), axes, keepAxes);
+
+  // onnxruntime has a quick product for a row and a transposed row, but not for
+  // a row and a column.
+  Wire column = e.add("Transpose", rhs.reshape({rows, 1, length}),
+                      {rows, length, 1}, {{"perm", AxesRef{0, 2, 1}}});
+  Wire sums =
+      e.add("MatMul", {lhs.reshape({rows, 1, length}), column}, {rows, 1, 1});
+  Shape shape(outer);
+  if (keepAxes)
+    shape.resize(lhs.getRank(), 1);
+  // A factor must not follow the node, or it is fused in and makes it slow.
+  sums = e.store(sums.reshape(shape));
+  return rest.empty() ? sums : e.reduce("ReduceSum", sums, rest, keepAxes);
+}

@@ -76,7 +76,8 @@ static bool isMixed(Operation *op, const DenseSet<Value> &mixed) {
   if (isa<MulOp, DivOp>(op))
     return isKnown(op->getOperand(0)) &&
            (isKnown(op->getOperand(1)) || getSplat(op->getOperand(1)));
-  if (isa<ReshapeOp, TransposeOp, BroadcastOp, SliceOp, DropoutOp>(op))
+  if (isa<ReshapeOp, TransposeOp, BroadcastOp, SliceOp, GatherOp, DropoutOp>(
+          op))
     return isKnown(op->getOperand(0));
   if (auto pad = dyn_cast<PadOp>(op))
     return isKnown(pad.getInput()) && getSplat(pad.getFill()) == 0;
@@ -133,11 +134,31 @@ static Value settleContest(GraphBuilder &b, WhereOp op, LessOp contest,
 static Value gatherAffineTerms(GraphBuilder &b, SubOp op) {
   auto centred = op.getLhs().getDefiningOp<SubOp>();
   auto scaled = op.getRhs().getDefiningOp<MulOp>();
-  if (!centred || !scaled || !centred->hasOneUse() ||
-      !centred.getRhs().getDefiningOp<BroadcastOp>() ||
+  if (!centred || !scaled || !centred.getRhs().getDefiningOp<BroadcastOp>() ||
       !isBatchNormalized(scaled.getLhs()))
     return {};
   return b(centred.getLhs()) - (b(scaled) + b(centred.getRhs()));
+}
+
+/// The gradient of y = x * s, with s = sigmoid(x), takes four nodes and not
+/// six:
+///   g * s + (1 - s) * s * (g * x)  ->  ((1 - s) * y + s) * g
+static Value shortenSwishGradient(GraphBuilder &b, AddOp op) {
+  for (unsigned side : {0, 1}) {
+    auto direct = op->getOperand(side).getDefiningOp<MulOp>();
+    auto through = op->getOperand(1 - side).getDefiningOp<MulOp>();
+    auto s = direct ? direct.getRhs().getDefiningOp<SigmoidOp>() : nullptr;
+    if (!s || !through)
+      continue;
+    Value g = direct.getLhs(), x = s.getInput();
+    auto slope = through.getLhs().getDefiningOp<MulOp>();
+    auto rest = slope ? slope.getLhs().getDefiningOp<SubOp>() : nullptr;
+    auto term = through.getRhs().getDefiningOp<MulOp>();
+    if (rest && getSplat(rest.getLhs()) == 1 && rest.getRhs() == s &&
+        slope.getRhs() == s && term && term.getLhs() == g && term.getRhs() == x)
+      return (b(rest) * (b(x) * b(s)) + b(s)) * b(g);
+  }
+  return {};
 }
 
 /// What to put in the place of `op`, or null.
@@ -145,12 +166,20 @@ static Value findQuicker(Operation *op, DenseSet<Value> &mixed) {
   GraphBuilder b(op);
   if (auto power = dyn_cast<ExpOp>(op))
     return findSoftmax(b, power);
-  if (auto sum = dyn_cast<AddOp>(op))
-    return interleaveTerms(b, sum);
-  if (auto slice = dyn_cast<SliceOp>(op))
-    return takePhase(b, slice);
-  if (auto total = dyn_cast<ReduceOp>(op))
-    return sumOverHeads(b, total);
+  if (auto sum = dyn_cast<AddOp>(op)) {
+    Value quicker = shortenSwishGradient(b, sum);
+    return quicker ? quicker : interleaveTerms(b, sum);
+  }
+  if (auto slice = dyn_cast<SliceOp>(op)) {
+    Value quicker = cutWeight(b, slice);
+    return quicker ? quicker : takePhase(b, slice);
+  }
+  if (auto product = dyn_cast<MatMulOp>(op))
+    return multiplyPieces(b, product);
+  if (auto total = dyn_cast<ReduceOp>(op)) {
+    Value quicker = reducePieces(b, total);
+    return quicker ? quicker : sumOverHeads(b, total);
+  }
   if (auto difference = dyn_cast<SubOp>(op))
     return gatherAffineTerms(b, difference);
   if (auto convolution = dyn_cast<ConvOp>(op))

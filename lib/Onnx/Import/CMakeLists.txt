@@ -43,6 +43,7 @@ headwater_compiler_sources(
   Ops/Shapes.cpp
   Ops/Signal.cpp
   Ops/Slicing.cpp
+  Ops/Stateful.cpp
   Ops/Training.cpp
   Ops/Trips.cpp
   Ops/Windows.cpp)

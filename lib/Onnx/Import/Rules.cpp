@@ -27,6 +27,7 @@ RuleTable::RuleTable() {
       {"Signals", addSignalRules},
       {"Attention", addAttentionRules},
       {"Recurrent layers", addRecurrentRules},
+      {"State-space layers", addStatefulRules},
       {"Control flow", addControlFlowRules},
       {"Quantization", addQuantizationRules},
       {"Encodings", addEncodingRules},

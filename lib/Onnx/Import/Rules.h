@@ -68,6 +68,7 @@ void addSamplingRules(RuleTable &table);
 void addSignalRules(RuleTable &table);
 void addAttentionRules(RuleTable &table);
 void addRecurrentRules(RuleTable &table);
+void addStatefulRules(RuleTable &table);
 void addControlFlowRules(RuleTable &table);
 void addQuantizationRules(RuleTable &table);
 void addEncodingRules(RuleTable &table);

@@ -97,9 +97,9 @@ Results Importer::expand(const onnx::NodeProto &node, const Scope &scope) {
     types.push_back(input ? toProto(input.getType()) : onnx::TypeProto());
   }
   onnx::FunctionProto function;
+  int opset = static_cast<int>(scope.opsets.lookup(getDomain(node.domain())));
   try {
     schema->Verify(node);
-    int opset = static_cast<int>(scope.opsets.lookup(getDomain(node.domain())));
     if (schema->HasContextDependentFunction()) {
       if (!schema->BuildContextDependentFunction(
               onnx::FunctionBodyBuildContextImpl(node, types), function))
@@ -108,6 +108,12 @@ Results Importer::expand(const onnx::NodeProto &node, const Scope &scope) {
       function = *body;
     }
   } catch (const onnx::checker::ValidationError &error) {
+    // In an opset that libonnx does not know, the op may have grown.
+    const auto &ranges =
+        onnx::OpSchemaRegistry::DomainToVersionRange::Instance().Map();
+    if (auto known = ranges.find(schema->domain());
+        known != ranges.end() && opset > known->second.second)
+      unsupported("opset {0} is not known for it: {1}", opset, error.what());
     reject("{0}", error.what());
   } catch (const std::exception &error) {
     unsupported("ONNX gives no definition for it: {0}", error.what());

@@ -28,6 +28,21 @@ static Array leakyRelu(Array x, Array slope) {
   return where(less(0, x), x, x * slope);
 }
 
+static Array applyGelu(Node &n, Array x) {
+  return gelu(x, n.getChoice("approximate", {"none", "tanh"}) == "tanh");
+}
+
+static Array applySwish(Node &n, Array x) {
+  return x * sigmoid(x * n.getFloat("alpha", 1));
+}
+
+template <Array (*Activation)(Node &, Array)>
+static Array gated(Node &n) {
+  Array gate = n.floats(0);
+  Array value = n.conform(n.floats(1), shapeOf(gate), "the value");
+  return castLike(Activation(n, widen(n.refine(gate))) * widen(value), gate);
+}
+
 static Array importShrink(Node &n) {
   Array x = widen(n.input(0));
   double limit = n.getFloat("lambd", 0.5), bias = n.getFloat("bias", 0);
@@ -100,14 +115,10 @@ static Results importDropout(Node &n) {
 void onnx_import::addActivationRules(RuleTable &table) {
   table.add("Relu", [](Node &n) { return n.b.make<ReluOp>(n.input(0)); });
   table.add("Sigmoid", [](Node &n) { return sigmoid(n.floats(0)); });
-  table.add("Gelu", [](Node &n) {
-    return gelu(n.floats(0),
-                n.getChoice("approximate", {"none", "tanh"}) == "tanh");
-  });
-  table.add("Swish", [](Node &n) {
-    Array x = n.floats(0);
-    return x * sigmoid(x * n.getFloat("alpha", 1));
-  });
+  table.add("Gelu", [](Node &n) { return applyGelu(n, n.floats(0)); });
+  table.add("Swish", [](Node &n) { return applySwish(n, n.floats(0)); });
+  table.add("GeGLU", gated<applyGelu>);
+  table.add("SwiGLU", gated<applySwish>);
   table.add("LeakyRelu", [](Node &n) {
     Array x = n.floats(0);
     return leakyRelu(x, n.b.splatLike(n.getFloat("alpha", 0.01), x));

@@ -115,6 +115,17 @@ static Array areaSine(Array x) {
   return side * log(side * x + sqrt(square(x) + 1));
 }
 
+/// The quotient makes up for the rounding of the sum.
+static Array logOfOnePlus(Array x) {
+  Array isItself = equal(x + 1, 1) | equal(x, INFINITY);
+  Array safe = where(isItself, 1, x), sum = safe + 1;
+  return where(isItself, x, log(sum) * (safe / (sum - 1)));
+}
+
+static Array expMinusOne(Array x) {
+  return where(equal(exp(x), 1), x, tanh(x / 2) * (exp(x) + 1));
+}
+
 /// A function that has no op of its own, and is exported as it came.
 template <Array (*Formula)(Array)>
 static Array derived(Node &n) {
@@ -140,6 +151,8 @@ void onnx_import::addElementwiseRules(RuleTable &table) {
   table.add("Sqrt", unary<SqrtOp>);
   table.add("Exp", unary<ExpOp>);
   table.add("Log", unary<LogOp>);
+  table.add("Expm1", derived<expMinusOne>);
+  table.add("Log1p", derived<logOfOnePlus>);
   table.add("Erf", [](Node &n) {
     Array x = n.input(0);
     return typeOf(x).isFloat() ? erf(x) : inFloats(n, graph::erf);

@@ -140,7 +140,12 @@ void onnx_import::addGeneratorRules(RuleTable &table) {
       .flat();
   table
       .add("HammingWindow",
-           [](Node &n) { return makeWindow(n, 25.0 / 46, 21.0 / 46, 0); })
+           [](Node &n) {
+             if (n.opset < 29)
+               return makeWindow(n, 25.0 / 46, 21.0 / 46, 0);
+             return makeWindow(n, n.getFloat("alpha", 0.54),
+                               n.getFloat("beta", 0.46), 0);
+           })
       .flat();
   table
       .add("BlackmanWindow",

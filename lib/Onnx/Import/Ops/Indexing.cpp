@@ -7,10 +7,27 @@ using namespace headwater;
 using namespace headwater::graph;
 using namespace headwater::onnx_import;
 
-static Combiner getCombiner(Node &n) {
+/// Combines updates with their targets as the node's `reduction` says.
+static Array update(Node &n, Array x, Array updates, ValueRange indices,
+                    AxesRef inputAxes, AxesRef indexAxes) {
+  GraphBuilder &b = n.b;
   StringRef name =
-      n.getChoice("reduction", {"none", "add", "mul", "max", "min"});
-  return symbolizeCombiner(name).value_or(Combiner::Assign);
+      n.getChoice("reduction", {"none", "add", "mul", "max", "min", "mean"});
+  if (name != "mean")
+    return b.scatter(x, updates, indices, inputAxes, indexAxes,
+                     symbolizeCombiner(name).value_or(Combiner::Assign));
+
+  // The target counts among the terms.
+  auto add = [&](Array table, Array terms) {
+    return b.scatter(table, terms, indices, inputAxes, indexAxes,
+                     Combiner::Add);
+  };
+  bool isFloat = typeOf(x).isFloat();
+  Array wide = isFloat ? widen(x) : b.cast(x, b.getI64Type());
+  updates = castLike(updates, wide);
+  Array sum = add(wide, updates);
+  Array count = add(b.splatLike(1, wide), b.splatLike(1, updates));
+  return castLike((isFloat ? sum : sum - floorMod(sum, count)) / count, x);
 }
 
 static Array importGather(Node &n) {
@@ -56,8 +73,7 @@ static Array importScatterElements(Node &n) {
     inputAxes[i] = -1;
     indices.push_back(i == axis ? index : n.b.iota(shapeOf(index), i));
   }
-  return n.b.scatter(x, updates, indices, inputAxes, getAxes(rankOf(x)),
-                     getCombiner(n));
+  return update(n, x, updates, indices, inputAxes, getAxes(rankOf(x)));
 }
 
 namespace {
@@ -106,8 +122,7 @@ static Array importScatterND(Node &n) {
                             getGatheredShape(shapeOf(x), shapeOf(at.indices[0]),
                                              at.inputAxes, at.indexAxes),
                             "the updates");
-  return n.b.scatter(x, updates, at.indices, at.inputAxes, at.indexAxes,
-                     getCombiner(n));
+  return update(n, x, updates, at.indices, at.inputAxes, at.indexAxes);
 }
 
 static Array importTensorScatter(Node &n) {

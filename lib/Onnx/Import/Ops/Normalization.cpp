@@ -131,10 +131,12 @@ static Results importBatchNorm(Node &n) {
 }
 
 static Array importMeanVarianceNorm(Node &n) {
-  constexpr double epsilon = 1e-9;
+  double epsilon = n.getFloat("epsilon", 1e-9);
   Array x = n.floats(0), wide = widen(x);
   Axes axes = normalizeAxes(n.has("axes") ? n.getInts("axes") : Axes{0, 2, 3},
                             rankOf(x));
+  if (axes.empty())
+    axes = getAxes(rankOf(x));
   auto mean = [&](Array y) {
     return n.b.unreduce(n.b.mean(y, axes), shapeOf(x), axes);
   };

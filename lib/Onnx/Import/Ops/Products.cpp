@@ -104,15 +104,40 @@ Array onnx_import::multiplyMatrices(Node &n, Array lhs, Array rhs) {
 }
 
 static Array importGemm(Node &n) {
-  Factor lhs = {n.input(0, 2), n.getFlag("transA") ? Axes{2, 0} : Axes{0, 2}};
-  Factor rhs = {n.input(1, 2), n.getFlag("transB") ? Axes{1, 2} : Axes{2, 1}};
+  Array rows = n.opset < 29 ? n.input(0, 2) : n.inputOfRankAtLeast(0, 1);
+  int64_t column = rankOf(rows) - 1, inner = -1;
+  Factor lhs = {rows, getAxes(column)};
+  bool isTransposed = n.getFlag("transA") && column > 0;
+  lhs.labels.insert(lhs.labels.end() - isTransposed, inner);
+  Factor rhs = {n.input(1, 2), n.getFlag("transB") ? Axes{column, inner}
+                                                   : Axes{inner, column}};
   auto scale = [&](Array x, StringRef name) {
     return n.getFloat(name, 1) == 1 ? x : x * n.getFloat(name);
   };
-  Array y = scale(multiply(n, lhs, rhs, 2, {0, 1}), "alpha");
+  Array y = scale(multiply(n, lhs, rhs, inner, getAxes(column + 1)), "alpha");
   if (!n.has(2) || n.getFloat("beta", 1) == 0)
     return y;
   return y + n.broadcastTo(scale(n.input(2), "beta"), shapeOf(y));
+}
+
+/// Each row meets every group, which takes less memory than a copy of the
+/// weights for each row would.
+static Array importGroupedMatMul(Node &n) {
+  enum : uint8_t { Row, Group, Column, Inner };
+  n.keepWhole();
+  Factor weights = {n.input(1, 3), n.getFlag("transB")
+                                       ? Axes{Group, Column, Inner}
+                                       : Axes{Group, Inner, Column}};
+  Array all = multiply(n, {n.input(0, 2), {Row, Inner}}, weights, Inner,
+                       {Row, Group, Column});
+  if (n.has(3)) {
+    Array bias = n.conform(n.input(3), shapeOf(all).drop_front(), "the bias");
+    all = n.refine(all);
+    all = all + n.b.broadcast(bias, shapeOf(all), {Group, Column});
+  }
+  Shape choices = {shapeOf(all)[Row], shapeOf(n.input(2, 2))[1]};
+  Value groups = n.conform(n.indices(2), choices, "the groups");
+  return n.b.gather(n.refine(all), groups, {Row, -1, Column}, {Row, Group});
 }
 
 //===----------------------------------------------------------------------===//
@@ -260,6 +285,8 @@ void onnx_import::addProductRules(RuleTable &table) {
     return multiplyMatrices(n, n.input(0), n.input(1));
   });
   table.add("Gemm", importGemm);
+  table.add("GroupedMatMul", importGroupedMatMul)
+      .note("Multiplies each row by every group");
   table.add("Einsum", importEinsum);
   table.add("Det", importDet).note("Needs a known order");
 }

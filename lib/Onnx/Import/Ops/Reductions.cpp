@@ -112,6 +112,19 @@ static Array importCumProd(Node &n) {
   return x;
 }
 
+/// The same for sums of exponentials, each of which so has its own scale.
+static Array importLogCumSumExp(Node &n) {
+  n.keepWhole();
+  Array x = widen(n.floats(0));
+  int64_t axis = n.getAxis(rankOf(x), 0);
+  int64_t length = n.fix(shapeOf(x)[axis], "the length of the axis");
+  for (int64_t distance = 1; distance < length; distance *= 2) {
+    Array before = shift(x, axis, distance, /*backward=*/false, -INFINITY);
+    x = logSumExp(stack(n, {x, before}, 0), 0);
+  }
+  return castLike(x, n.input(0));
+}
+
 void onnx_import::addReductionRules(RuleTable &table) {
   table.add("ReduceSum", reduction<sum>);
   table.add("ReduceProd", reduction<combine<Reduction::Product>>);
@@ -128,4 +141,5 @@ void onnx_import::addReductionRules(RuleTable &table) {
   table.add("TopK", importTopK);
   table.add("CumSum", importCumSum);
   table.add("CumProd", importCumProd).note("Needs a known length");
+  table.add("LogCumSumExp", importLogCumSumExp).note("Needs a known length");
 }

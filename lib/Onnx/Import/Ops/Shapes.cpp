@@ -156,7 +156,10 @@ static Array importSpaceToDepth(Node &n) {
   Extent block = getBlockSize(n);
   Extent height = floorDiv(in[2], block), width = floorDiv(in[3], block);
   Array blocks = n.reshape(x, {in[0], in[1], height, block, width, block});
-  return n.b.reshape(n.b.transpose(blocks, {0, 3, 5, 1, 2, 4}),
+  Axes order = n.getChoice("mode", {"DCR", "CRD"}) == "DCR"
+                   ? Axes{0, 3, 5, 1, 2, 4}
+                   : Axes{0, 1, 3, 5, 2, 4};
+  return n.b.reshape(n.b.transpose(blocks, order),
                      {in[0], in[1] * block * block, height, width});
 }
 

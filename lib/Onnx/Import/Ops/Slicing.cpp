@@ -98,20 +98,29 @@ static Array importPad(Node &n) {
   if (pads.size() != 2 * axes.size())
     reject("it has {0} pads for {1} axes", pads.size(), axes.size());
 
+  StringRef mode = n.getChoice("mode", {"constant", "reflect", "edge", "wrap"});
+
   // A negative pad cuts.
   Shape cuts(rank, 0), kept(shapeOf(x)), before(rank, 0), after(rank, 0);
   for (auto [i, axis] : llvm::enumerate(axes)) {
     Array front = pads[i], back = pads[i + axes.size()];
     cuts[axis] = n.toExtent(max(-front, 0));
     Extent cut = cuts[axis] + n.toExtent(max(-back, 0));
-    n.requireAtMost(cut, kept[axis], "what negative pads remove");
-    kept[axis] -= cut;
     before[axis] = n.toExtent(max(front, 0));
     after[axis] = n.toExtent(max(back, 0));
+    // A cut past the data goes on into the other side's constants.
+    if (mode == "constant" && isProvablyLess(kept[axis], cut)) {
+      Extent whole = before[axis] + kept[axis] + after[axis];
+      n.requireAtMost(cut, whole, "what negative pads remove");
+      before[axis] = whole - cut;
+      cuts[axis] = kept[axis] = after[axis] = 0;
+      continue;
+    }
+    n.requireAtMost(cut, kept[axis], "what negative pads remove");
+    kept[axis] -= cut;
   }
   x = b.slice(x, cuts, kept);
 
-  StringRef mode = n.getChoice("mode", {"constant", "reflect", "edge", "wrap"});
   if (mode != "constant") {
     n.keepWhole();
     for (int64_t axis : axes)

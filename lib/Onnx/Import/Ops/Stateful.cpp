@@ -1,0 +1,138 @@
+// The layers of state-space models, which hand a state from call to call.
+
+#include "Trips.h"
+
+using namespace mlir;
+using namespace headwater;
+using namespace headwater::graph;
+using namespace headwater::onnx_import;
+
+static Results importCausalConv(Node &n) {
+  GraphBuilder &b = n.b;
+  n.keepWhole();
+  Array x = n.input(0, 3);
+  int64_t taps = n.fix(shapeOf(n.input(1, 3))[2], "the kernel's length");
+  int64_t dilation = n.getInt("dilation", 1);
+  if (taps < 1 || taps > kMaxTrips || dilation < 1 ||
+      dilation > Extent::kMaxSymbol / taps)
+    reject("it cannot have {0} taps with a dilation of {1}", taps, dilation);
+  Array kernel = n.conform(n.input(1), {shapeOf(x)[1], 1, taps}, "the kernel");
+  Shape past = {shapeOf(x)[0], shapeOf(x)[1], (taps - 1) * dilation};
+  Array history = n.has(3) ? n.conform(n.input(3), past, "the past state")
+                           : b.splat(0, typeOf(x).withShape(past));
+  Array all = concatenate(n, {history, x}, 2), y;
+  Extent length = shapeOf(n.refine(x))[2];
+  for (int64_t tap : llvm::seq(taps)) {
+    Array window = widen(b.sliceAxis(all, 2, tap * dilation, length));
+    Array factors = widen(pick(pick(kernel, 2, tap), 1, 0));
+    Array term = window * alongAxis(n, factors, window, 1);
+    y = y ? y + term : term;
+  }
+  if (n.has(2))
+    y = y + alongAxis(n, widen(n.input(2)), y, 1);
+  if (n.getChoice("activation", {"none", "silu", "swish"}) != "none")
+    y = y * sigmoid(y);
+  return {castLike(y, x), b.sliceAxis(all, 2, length, past[2])};
+}
+
+namespace {
+/// The axes of linear attention. Each key head has copies of the state, one for
+/// each of its value heads, and each copy may serve several queries.
+enum Label : uint8_t { Batch, Head, Copy, Key, Column, Query };
+} // namespace
+
+static int64_t getHeads(Node &n, StringRef name,
+                        std::optional<int64_t> fallback = {}) {
+  int64_t heads = n.getInt(name, fallback);
+  if (heads < fallback.value_or(1) || heads > Extent::kMaxSymbol)
+    reject("`{0}` cannot be {1}", name, heads);
+  return heads;
+}
+
+static Results importLinearAttention(Node &n) {
+  GraphBuilder &b = n.b;
+  n.keepWhole();
+  int64_t heads = getHeads(n, "kv_num_heads");
+  int64_t queries = getHeads(n, "q_num_heads");
+  int64_t values = getHeads(n, "v_num_heads", 0);
+  if (queries % heads != 0 || values % heads != 0 ||
+      (values != 0 && queries != heads))
+    reject("{0} query heads and {1} value heads do not fit {2} key heads",
+           queries, values, heads);
+  StringRef rule =
+      n.getChoice("update_rule", {"gated_delta", "gated", "delta", "linear"});
+  if (n.has(4) != rule.contains("gated") || n.has(5) != rule.contains("delta"))
+    reject("its decay and beta do not fit the rule '{0}'", rule);
+
+  int64_t copies = std::max<int64_t>(values / heads, 1);
+  Extent batch = shapeOf(n.input(0, 3))[0], length = shapeOf(n.input(0))[1];
+  auto getWidth = [&](int64_t index, int64_t parts) {
+    return n.fix(shapeOf(n.input(index, 3))[2], "the last axis") / parts;
+  };
+  auto unpack = [&](int64_t index, Shape token) {
+    Array packed =
+        n.conform(n.floats(index), {batch, length, product(token)}, "an input");
+    token.insert(token.begin(), shapeOf(packed).begin(),
+                 shapeOf(packed).end() - 1);
+    return b.reshape(widen(packed), token);
+  };
+  int64_t keyWidth = getWidth(1, heads), width = getWidth(2, heads * copies);
+  Array q = unpack(0, {heads, queries / heads, keyWidth});
+  Array k = unpack(1, {heads, keyWidth}), v = unpack(2, {heads, copies, width});
+  Array decay, beta;
+  if (n.has(4))
+    decay =
+        exp(unpack(4, {heads, copies,
+                       getWidth(4, heads * copies) == 1 ? 1 : keyWidth, 1}));
+  if (n.has(5))
+    beta = unpack(5, getWidth(5, 1) == 1 ? Shape{1, 1, 1}
+                                         : Shape{heads, copies, 1});
+
+  Shape stored = {batch, heads * copies, keyWidth, width};
+  Array first = n.has(3) ? n.conform(n.floats(3), stored, "the past state")
+                         : b.splat(0, typeOf(n.input(0)).withShape(stored));
+  Axes inState = {Batch, Head, Copy, Key, Column};
+  Axes inValue = {Batch, Head, Copy, Column};
+  auto step = [&](Array time, ArrayRef<Value> carried) {
+    auto now = [&](Array x) { return pickAt(n, n.refine(x), 1, time); };
+    Array state = b(carried[0]), change = now(v);
+    if (decay)
+      state = state * b.broadcastTo(now(decay), shapeOf(state));
+    if (beta) {
+      Array held =
+          b.matmul(state, inState, now(k), {Batch, Head, Key}, inValue);
+      change = (change - held) * b.broadcastTo(now(beta), shapeOf(held));
+    }
+    state =
+        state + b.matmul(now(k), {Batch, Head, Key}, change, inValue, inState);
+    Results results = {state,
+                       b.matmul(now(q), {Batch, Head, Query, Key}, state,
+                                inState, {Batch, Head, Copy, Query, Column})};
+    if (n.wants(2))
+      results.push_back(state);
+    return results;
+  };
+  batch = stored[0] = shapeOf(n.refine(q))[0];
+  length = shapeOf(n.refine(q))[1];
+  Value start = b.reshape(widen(n.refine(first)),
+                          {batch, heads, copies, keyWidth, width});
+  Results ends = repeat(n, length, start, step);
+
+  double scale = n.getFloat("scale", 0);
+  Array y = moveAxis(b(ends[1]), 0, 1) *
+            (scale != 0 ? scale : 1 / std::sqrt(keyWidth));
+  y = b.reshape(y, {batch, length, queries * copies * width});
+  Results results = {castLike(y, n.input(0)),
+                     castLike(b.reshape(ends[0], stored), first)};
+  stored.insert(stored.begin() + 1, length);
+  if (n.wants(2))
+    results.push_back(
+        castLike(b.reshape(moveAxis(b(ends[2]), 0, 1), stored), first));
+  return results;
+}
+
+void onnx_import::addStatefulRules(RuleTable &table) {
+  table.add("CausalConvWithState", importCausalConv);
+  table.add("LinearAttention", importLinearAttention)
+      .note("Takes a token at a time, as a recurrent layer does");
+}

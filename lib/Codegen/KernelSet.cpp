@@ -29,19 +29,22 @@ static CodeTarget::Kind getKind(Target target) {
   llvm_unreachable("unknown target");
 }
 
-static Machine getMachine(const DeviceInfo &device) {
-  if (device.target != Target::Cpu)
-    return {.isGpu = true, .vectorBytes = 16};
+static Machine getMachine(const CodeTarget &target) {
+  if (target.kind != CodeTarget::Kind::Cpu)
+    return {.isGpu = true,
+            .vectorBytes = 16,
+            .addsVectorsAtomically =
+                !target.isCuda() || target.getCapability() >= 90};
   auto has = [&](StringRef name) {
-    return llvm::is_contained(device.features, name);
+    return llvm::is_contained(target.features, name);
   };
   return {.isGpu = false,
           .vectorBytes = has("avx512bw") ? 64U : (has("avx2") ? 32U : 16U)};
 }
 
 KernelSet::KernelSet(const DeviceInfo &device)
-    : machine(getMachine(device)),
-      target{getKind(device.target), device.features} {}
+    : target{getKind(device.target), device.features},
+      machine(getMachine(target)) {}
 
 /// Layers repeat their fusions, and comparing those is far quicker than
 /// emitting and printing them.
@@ -57,6 +60,8 @@ FailureOr<KernelSet::Call> KernelSet::emit(plan::FusionOp fusion) {
        llvm::make_second_range(llvm::make_range(emitted.equal_range(hash))))
     if (earlier.getSchedule() == fusion.getSchedule() &&
         earlier.getSpace() == fusion.getSpace() &&
+        (!machine.isGpu ||
+         findStreamedInputs(earlier) == findStreamedInputs(fusion)) &&
         Equivalence::isRegionEquivalentTo(&earlier->getRegion(0),
                                           &fusion->getRegion(0),
                                           Equivalence::IgnoreLocations))

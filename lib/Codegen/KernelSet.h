@@ -47,8 +47,8 @@ private:
 
   mlir::FailureOr<Call> emitAnew(plan::FusionOp fusion);
 
-  Machine machine;
   CodeTarget target;
+  Machine machine;
   /// The fusions that have been emitted, by a hash of their ops.
   std::multimap<size_t, std::pair<plan::FusionOp, Call>> emitted;
   llvm::StringMap<unsigned> bodyNumbers;

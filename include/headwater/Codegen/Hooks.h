@@ -14,6 +14,9 @@ inline constexpr llvm::StringLiteral kBarrier = "headwater.barrier";
 /// (i32 value, i32 mask) -> i32: the value of lane `lane ^ mask`. All 32 lanes
 /// of a warp call it together.
 inline constexpr llvm::StringLiteral kShuffleXor = "headwater.shuffle_xor";
+/// (i32 value) -> (): has no effect, but the load that gives the value has
+/// ended when it returns.
+inline constexpr llvm::StringLiteral kAwait = "headwater.await";
 
 } // namespace headwater::codegen
 

@@ -6,6 +6,7 @@
 
 #include "headwater/Codegen/Hooks.h"
 #include "headwater/Dialect/Plan/Plan.h"
+#include "llvm/ADT/SmallBitVector.h"
 
 namespace headwater::codegen {
 
@@ -15,6 +16,8 @@ struct Machine {
   bool isGpu;
   /// The width of a CPU's vector registers.
   unsigned vectorBytes;
+  /// Whether a GPU has an atomic addition of several float32.
+  bool addsVectorsAtomically = false;
 };
 
 /// The work of one block, as a function in the func, arith, math and scf
@@ -30,7 +33,8 @@ struct Machine {
 ///
 /// On a GPU, the `afn` flag makes a float32 exp, tanh, erf, sqrt or division
 /// several times cheaper, and leaves it good enough for a half-precision
-/// result.
+/// result. A nontemporal access is the first to leave the caches. A load that
+/// is volatile too is the last to leave the nearest one.
 struct KernelBody {
   mlir::func::FuncOp function;
   /// Threads in a block: a multiple of 32 on a GPU, and 1 on a CPU.
@@ -52,8 +56,13 @@ struct EmittedKernel {
   KernelLaunch launch;
 };
 
-/// Adds the function for `fusion` to `module`. Fusions that differ only in what
-/// is passed as extents give equivalent functions.
+/// The inputs that a GPU need not keep cached: the kernel reads them once, and
+/// the kernels just after it do not.
+llvm::SmallBitVector findStreamedInputs(plan::FusionOp fusion);
+
+/// Adds the function for `fusion` to `module`. Fusions that stream the same
+/// inputs, and differ only in what is passed as extents, give equivalent
+/// functions.
 mlir::FailureOr<EmittedKernel> emitKernel(plan::FusionOp fusion,
                                           const Machine &machine,
                                           mlir::ModuleOp module);

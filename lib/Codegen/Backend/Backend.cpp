@@ -39,9 +39,9 @@ struct Gpu {
 } // namespace
 
 /// The driver compiles PTX for its own GPU or a later one. Each entry has the
-/// oldest PTX that holds all the conversions of its GPU.
+/// oldest PTX that holds all that kernels use of its GPU.
 static constexpr Gpu kGpus[] = {
-    {90, "sm_90", "+ptx78"}, {80, "sm_80", "+ptx71"}, {75, "sm_75", "+ptx70"}};
+    {90, "sm_90", "+ptx81"}, {80, "sm_80", "+ptx71"}, {75, "sm_75", "+ptx70"}};
 
 unsigned CodeTarget::getCapability() const {
   unsigned capability = 0;

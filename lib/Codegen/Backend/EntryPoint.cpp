@@ -8,6 +8,7 @@
 #include "headwater/Runtime/KernelAbi.h"
 
 #include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/NVPTXAddrSpace.h"
@@ -59,6 +60,7 @@ private:
   /// Runs one block, given the words after the control block.
   void runBlock(Value *block, ArrayRef<Value *> words);
   void runMember(Value *block, Value *table);
+  void prefetchTable(Value *block, Value *table, Value *words);
   void callBody(Function *body, Value *block, ArrayRef<Value *> words);
   void runBlocks(Value *begin, Value *end, ArrayRef<Value *> words);
 
@@ -146,11 +148,33 @@ void EntryBuilder::callBody(Function *body, Value *block,
   b.CreateCall(body, arguments);
 }
 
+/// A block's first loads each wait for the one before, and nothing has the
+/// table cached. So the first block of each processor asks for all of it at
+/// once.
+void EntryBuilder::prefetchTable(Value *block, Value *table, Value *words) {
+  constexpr uint64_t processors = 132, wordsOfLine = 16;
+  Value *thread = b.CreateIntrinsic(Intrinsic::nvvm_read_ptx_sreg_tid_x, {});
+  Value *at = b.CreateMul(b.CreateZExt(thread, b.getInt64Ty()),
+                          b.getInt64(wordsOfLine));
+  BasicBlock *fetch = addBlock(), *rest = addBlock();
+  b.CreateCondBr(b.CreateAnd(b.CreateICmpULT(block, b.getInt64(processors)),
+                             b.CreateICmpULT(at, words)),
+                 fetch, rest);
+  b.SetInsertPoint(fetch);
+  b.CreateIntrinsic(Intrinsic::nvvm_prefetch_global_L1,
+                    b.CreateGEP(b.getInt64Ty(), table, at));
+  b.CreateBr(rest);
+  b.SetInsertPoint(rest);
+}
+
 void EntryBuilder::runMember(Value *block, Value *table) {
   Type *word = b.getInt64Ty();
   Value *count = loadWord(word, table, b.getInt64(0));
   Value *stride = loadWord(word, table, b.getInt64(1));
   Value *firstBlocks = b.CreateConstGEP1_64(word, table, 2);
+  if (target.isCuda() && target.getCapability() >= 90)
+    prefetchTable(block, table,
+                  b.CreateMul(count, b.CreateAdd(stride, b.getInt64(1))));
 
   // Bisects for the last member that starts at or before the block.
   BasicBlock *before = b.GetInsertBlock();
@@ -267,6 +291,14 @@ static Value *expandForCuda(IRBuilder<> &b, StringRef hook, CallInst *call) {
     id->addRangeRetAttr({APInt(32, 0), APInt(32, threads)});
     return id;
   }
+  // ptxas would remove any use that could have no effect.
+  if (hook == kAwait)
+    return b.CreateCall(
+        InlineAsm::get(call->getFunctionType(),
+                       "{ .reg .pred p; setp.eq.b32 p, $0, 0x7fb5a5a5; "
+                       "@p nanosleep.u32 0; }",
+                       "r", /*hasSideEffects=*/true),
+        call->getArgOperand(0));
   if (hook == kBarrier)
     return b.CreateIntrinsic(Intrinsic::nvvm_barrier_cta_sync_aligned_all,
                              {b.getInt32(0)});
@@ -279,6 +311,8 @@ static Value *expandForEmulation(IRBuilder<> &b, StringRef hook,
                                  CallInst *call) {
   if (hook == kThreadId)
     return call->getFunction()->getArg(2);
+  if (hook == kAwait)
+    return b.CreateIntrinsic(Intrinsic::donothing, {});
   Value *block = call->getFunction()->getArg(1);
   SmallVector<Value *> arguments = {block};
   append_range(arguments, call->args());
@@ -296,7 +330,7 @@ void headwater::codegen::defineHooks(Function &entry,
                                      const CodeTarget &target) {
   if (target.kind == Kind::Cpu)
     return;
-  for (StringRef hook : {kThreadId, kBarrier, kShuffleXor}) {
+  for (StringRef hook : {kThreadId, kBarrier, kShuffleXor, kAwait}) {
     Function *declaration = entry.getParent()->getFunction(hook);
     if (!declaration)
       continue;

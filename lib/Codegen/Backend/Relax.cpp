@@ -3,11 +3,14 @@
 #include "Stages.h"
 
 #include "llvm/ADT/SmallVectorExtras.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/PatternMatch.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/NVPTXAddrSpace.h"
 
 using namespace llvm;
 using namespace llvm::PatternMatch;
@@ -69,33 +72,65 @@ static void roundInPairs(FPTruncInst &rounding) {
   rounding.eraseFromParent();
 }
 
+static Value *callAssembly(IRBuilder<> &b, Type *result,
+                           const std::string &text, StringRef constraints,
+                           ArrayRef<Value *> operands) {
+  auto types = map_to_vector(operands, std::mem_fn(&Value::getType));
+  return b.CreateCall(InlineAsm::get(FunctionType::get(result, types, false),
+                                     text, constraints,
+                                     /*hasSideEffects=*/true),
+                      operands);
+}
+
+static Value *toGlobal(IRBuilder<> &b, Value *address) {
+  return b.CreateAddrSpaceCast(address,
+                               b.getPtrTy(NVPTXAS::ADDRESS_SPACE_GLOBAL));
+}
+
+/// As in "{$1, $2}".
+static std::string listOperands(unsigned first, unsigned count) {
+  auto names = map_range(seq(first, first + count),
+                         [](unsigned number) { return "$" + utostr(number); });
+  return "{" + join(to_vector(names), ", ") + "}";
+}
+
+static std::string repeat(StringRef constraint, unsigned count) {
+  return join(SmallVector<StringRef>(count, constraint), ",");
+}
+
 /// LLVM 21 drops `nontemporal` on a GPU, where it would be the `.cs` operator.
-static void streamThroughCaches(Instruction &access) {
-  constexpr unsigned words = 4;
+/// Fails for an access that is not worth a hint.
+static bool hintToCaches(Instruction &access, const CodeTarget &target) {
   Type *type = getLoadStoreType(&access);
-  if (type->getPrimitiveSizeInBits() != 32 * words ||
-      getLoadStoreAlignment(&access) < 4 * words)
-    return;
+  unsigned words = type->getPrimitiveSizeInBits() / 32;
+  if (!target.isCuda() || (words != 2 && words != 4) ||
+      getLoadStoreAlignment(&access) < 4 * words ||
+      (access.isVolatile() && target.getCapability() < 90))
+    return false;
   IRBuilder<> b(&access);
   auto *vector = FixedVectorType::get(b.getInt32Ty(), words);
-  SmallVector<Value *> operands = {getLoadStorePointerOperand(&access)};
-  auto call = [&](Type *result, StringRef text, StringRef constraints) {
-    auto types = map_to_vector(operands, std::mem_fn(&Value::getType));
-    return b.CreateCall(InlineAsm::get(FunctionType::get(result, types, false),
-                                       text, constraints,
-                                       /*hasSideEffects=*/true),
-                        operands);
-  };
+  SmallVector<Value *> operands = {
+      toGlobal(b, getLoadStorePointerOperand(&access))};
   if (auto *store = dyn_cast<StoreInst>(&access)) {
     Value *stored = b.CreateBitCast(store->getValueOperand(), vector);
     for (unsigned word : seq(words))
       operands.push_back(b.CreateExtractElement(stored, word));
-    call(b.getVoidTy(), "st.cs.v4.b32 [$0], {$1, $2, $3, $4};", "l,r,r,r,r");
+    callAssembly(b, b.getVoidTy(),
+                 formatv("st.global.cs.v{0}.b32 [$0], {1};", words,
+                         listOperands(1, words)),
+                 "l," + repeat("r", words), operands);
   } else {
-    Value *parts =
-        call(StructType::get(b.getContext(),
-                             SmallVector<Type *>(words, b.getInt32Ty())),
-             "ld.cs.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,l");
+    const char *text =
+        access.isVolatile()
+            ? "{{ .reg .b64 policy; "
+              "createpolicy.fractional.L2::evict_first.b64 policy; "
+              "ld.global.L1::evict_last.L2::cache_hint.v{0}.b32 {1}, [${0}], "
+              "policy; }"
+            : "ld.global.cs.v{0}.b32 {1}, [${0}];";
+    SmallVector<Type *> results(words, b.getInt32Ty());
+    Value *parts = callAssembly(b, StructType::get(b.getContext(), results),
+                                formatv(text, words, listOperands(0, words)),
+                                repeat("=r", words) + ",l", operands);
     Value *loaded = PoisonValue::get(vector);
     for (unsigned word : seq(words))
       loaded = b.CreateInsertElement(loaded, b.CreateExtractValue(parts, word),
@@ -103,6 +138,37 @@ static void streamThroughCaches(Instruction &access) {
     access.replaceAllUsesWith(b.CreateBitCast(loaded, type));
   }
   access.eraseFromParent();
+  return true;
+}
+
+static void dropHint(Instruction &access) {
+  access.setMetadata(LLVMContext::MD_nontemporal, nullptr);
+  if (auto *load = dyn_cast<LoadInst>(&access))
+    load->setVolatile(false);
+}
+
+/// LLVM 21 adds a vector in a loop of exchanges. sm_90 has an instruction for
+/// it, and the host adds each lane.
+static void addVectorAtomically(AtomicRMWInst &addition, bool isCuda) {
+  IRBuilder<> b(&addition);
+  Value *address = addition.getPointerOperand();
+  SmallVector<Value *> lanes;
+  for (uint64_t lane :
+       seq(cast<FixedVectorType>(addition.getType())->getNumElements()))
+    lanes.push_back(b.CreateExtractElement(addition.getValOperand(), lane));
+  if (isCuda) {
+    assert(lanes.size() == 4 && "the emitters add 16 bytes at a time");
+    lanes.insert(lanes.begin(), toGlobal(b, address));
+    callAssembly(b, b.getVoidTy(),
+                 "red.global.add.v4.f32 [$0], {$1, $2, $3, $4};", "l,f,f,f,f",
+                 lanes);
+  } else {
+    for (auto [i, lane] : enumerate(lanes))
+      b.CreateAtomicRMW(AtomicRMWInst::FAdd,
+                        b.CreateConstGEP1_64(lane->getType(), address, i), lane,
+                        MaybeAlign(), addition.getOrdering());
+  }
+  addition.eraseFromParent();
 }
 
 void headwater::codegen::relaxArithmetic(Function &function,
@@ -119,10 +185,11 @@ void headwater::codegen::relaxArithmetic(Function &function,
       approximateQuotient(instruction);
     else if (opcode == Instruction::FPTrunc && roundsPairs)
       roundInPairs(cast<FPTruncInst>(instruction));
+    else if (opcode == Instruction::AtomicRMW &&
+             instruction.getType()->isVectorTy())
+      addVectorAtomically(cast<AtomicRMWInst>(instruction), target.isCuda());
     else if (instruction.hasMetadata(LLVMContext::MD_nontemporal) &&
-             target.isCuda())
-      streamThroughCaches(instruction);
-    else
-      instruction.setMetadata(LLVMContext::MD_nontemporal, nullptr);
+             !hintToCaches(instruction, target))
+      dropHint(instruction);
   }
 }

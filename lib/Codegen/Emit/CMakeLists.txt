@@ -6,6 +6,7 @@ headwater_compiler_sources(
   KernelBuilder.cpp
   Lanes.cpp
   Lines.cpp
+  LoadAhead.cpp
   Loop.cpp
   Movement.cpp
   Random.cpp
@@ -14,6 +15,7 @@ headwater_compiler_sources(
   RowLayout.cpp
   RowsOnGpu.cpp
   Scatter.cpp
+  Streams.cpp
   Sweep.cpp
 
   LINK MLIRArithDialect MLIRLLVMDialect MLIRMathDialect MLIRSCFDialect)

@@ -3,6 +3,7 @@
 #include "Elements.h"
 
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace headwater;
@@ -14,7 +15,7 @@ Elements::Elements(plan::FusionOp fusion, const Machine &machine,
     : fusion(fusion), machine(machine),
       b(module, fusion.getNumOperands() + fusion.getNumResults(),
         machine.isGpu),
-      indices(b) {}
+      indices(b), streamed(findStreamedInputs(fusion)) {}
 
 EmittedKernel Elements::finish(Extent blocks, unsigned threads) {
   KernelLaunch launch{blocks, llvm::to_vector(b.getArguments())};
@@ -26,11 +27,6 @@ EmittedKernel Elements::finish(Extent blocks, unsigned threads) {
 
 OperandRange Elements::getResults() const {
   return plan::FusionOp(fusion).getBody()->getTerminator()->getOperands();
-}
-
-Place Elements::getInput(BlockArgument input, const Index &position) {
-  return {b.getBuffer(input.getArgNumber()), elementTypeOf(input),
-          indices.emit(position), position.getAlignment()};
 }
 
 Place Elements::getOutput(unsigned result, const Index &position) {
@@ -54,7 +50,7 @@ Reg Elements::get(Value value, const Index &position) {
     Reg whole = compute(value.getDefiningOp(), position);
     return whole ? whole : getByLane(value, position);
   });
-  provide(value, position, element);
+  known[value].emplace_back(position, element);
   return element;
 }
 
@@ -88,7 +84,11 @@ Reg Elements::getByLane(Value value, const Index &position) {
 }
 
 Reg Elements::load(BlockArgument input, const Index &position) {
-  Place place = getInput(input, position);
+  Place place{b.getBuffer(input.getArgNumber()), elementTypeOf(input),
+              indices.emit(position), position.getAlignment()};
+  llvm::SaveAndRestore caching(b.caching);
+  if (machine.isGpu && streamed[input.getArgNumber()])
+    b.caching = Caching::Stream;
   if (position.lanes == 1 || position.laneStride == 1)
     return b.load(place, position.lanes);
   Regs lanes;

@@ -29,13 +29,7 @@ public:
   void pin(mlir::Value value, Reg element) { pinned[value] = element; }
   void unpinAll() { pinned.clear(); }
 
-  /// Gives an element that the schedule has loaded itself.
-  void provide(mlir::Value value, const Index &position, Reg element) {
-    known[value].emplace_back(position, element);
-  }
-
   mlir::OperandRange getResults() const;
-  Place getInput(mlir::BlockArgument input, const Index &position);
   Place getOutput(unsigned result, const Index &position);
 
   /// Where a gather reads or a scatter writes.
@@ -124,6 +118,7 @@ private:
   /// The position that each element of an iota holds.
   llvm::DenseMap<mlir::Value, Index> iotas;
   llvm::SmallVector<mlir::Operation *> faultingOps;
+  llvm::SmallBitVector streamed;
   bool unrollsLanes = false;
 };
 

@@ -1,6 +1,6 @@
-// The only file of the emitters that creates ops.
-
 #include "KernelBuilder.h"
+#include "LoadAhead.h"
+#include "headwater/Codegen/Hooks.h"
 #include "headwater/Codegen/Kernel.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -89,6 +89,8 @@ KernelBuilder::KernelBuilder(ModuleOp module, unsigned buffers, bool isGpu)
 
 Operation *KernelBuilder::finish() {
   create<func::ReturnOp>();
+  for (const auto &rewrite : rewrites)
+    rewrite();
   auto function = cast<func::FuncOp>(entry->getParentOp());
   function.setType(getFunctionType(entry->getArgumentTypes(), {}));
   return function;
@@ -258,7 +260,7 @@ Reg KernelBuilder::convert(Reg input, Type type) {
   if (type.isInteger(1) && input.getType() != type)
     return unequal(input, 0);
   if (type.isBF16() || type.isF16())
-    return finishLoad(toStored(convert(input, getF32Type()), type), type);
+    return fromStored(toStored(convert(input, getF32Type()), type), type);
 
   Type result = withLanes(getSignless(type), input.getLanes());
   bool widens =
@@ -356,7 +358,7 @@ Reg KernelBuilder::toStored(Reg value, Type type) {
   return wrap(create<arith::TruncFOp>(stored, value.value));
 }
 
-Reg KernelBuilder::finishLoad(Reg stored, Type type) {
+Reg KernelBuilder::fromStored(Reg stored, Type type) {
   stored.isUnsigned = isUnsignedType(type);
   if (type.isInteger(1))
     return unequal(stored, 0);
@@ -377,22 +379,21 @@ static unsigned getAlignment(const Place &place, unsigned lanes) {
                                      getBytes(place.elementType));
 }
 
-Reg KernelBuilder::startLoad(const Place &place, unsigned lanes) {
-  Type type = withLanes(getStoredType(place.elementType), lanes);
-  return wrap(create<LLVM::LoadOp>(type, getAddress(place),
-                                   getAlignment(place, lanes),
-                                   /*isVolatile=*/false, streams));
-}
-
 Reg KernelBuilder::load(const Place &place, unsigned lanes) {
-  return finishLoad(startLoad(place, lanes), place.elementType);
+  Type type = withLanes(getStoredType(place.elementType), lanes);
+  Value stored =
+      create<LLVM::LoadOp>(type, getAddress(place), getAlignment(place, lanes),
+                           /*isVolatile=*/caching == Caching::KeepNear,
+                           /*isNonTemporal=*/caching != Caching::Usual);
+  return fromStored(wrap(stored), place.elementType);
 }
 
 void KernelBuilder::store(const Place &place, Reg value) {
   Value stored = toStored(value, place.elementType).value;
   create<LLVM::StoreOp>(stored, getAddress(place),
                         getAlignment(place, value.getLanes()),
-                        /*isVolatile=*/false, streams);
+                        /*isVolatile=*/false,
+                        /*isNonTemporal=*/caching == Caching::Stream);
 }
 
 void KernelBuilder::addAtomically(const Place &place, Reg value) {
@@ -409,7 +410,7 @@ void KernelBuilder::updateAtomically(const Place &place,
   Value first = create<LLVM::LoadOp>(bits, address);
   auto attempt = [&](OpBuilder &, Location, ValueRange seen) {
     Reg old = bitcast(wrap(seen[0]), getStoredType(type));
-    Reg next = bitcast(toStored(update(finishLoad(old, type)), type), bits);
+    Reg next = bitcast(toStored(update(fromStored(old, type)), type), bits);
     Value outcome = create<LLVM::AtomicCmpXchgOp>(
         address, seen[0], next.value, LLVM::AtomicOrdering::monotonic,
         LLVM::AtomicOrdering::monotonic);
@@ -450,6 +451,33 @@ void KernelBuilder::loop(Reg begin, Reg end, Reg step,
     body(counter);
     return Regs();
   });
+}
+
+void KernelBuilder::loadAhead(unsigned inputs, ArrayRef<unsigned> slow) {
+  auto buffers =
+      llvm::map_to_vector(slow, [&](unsigned i) { return getBuffer(i); });
+  rewrites.emplace_back([=, this, loop = getInsertionBlock()->getParentOp()] {
+    Pipeline pipeline = startLoadsEarly(
+        loop, entry->getArguments().slice(kFirstBuffer, inputs), buffers);
+    setInsertionPoint(pipeline.loop);
+    await(pipeline.earlierLoads);
+  });
+}
+
+/// Uses a word of each instruction that the loads will become.
+void KernelBuilder::await(ArrayRef<Value> loads) {
+  if (loads.empty())
+    return;
+  Type word = getIntegerType(32, false);
+  Reg mixed = constant(int64_t{0}, word);
+  for (Value loaded : loads) {
+    Regs lanes = unpack(wrap(loaded));
+    unsigned bytes = getBytes(lanes[0].getType());
+    Type bits = getIntegerType(8 * bytes, false);
+    for (size_t i = 0; i < lanes.size(); i += kWidestAccess / bytes)
+      mixed = mixed ^ convert(bitcast(lanes[i], bits), word);
+  }
+  call(kAwait, {}, mixed.value);
 }
 
 Reg KernelBuilder::branch(Reg condition, function_ref<Reg()> onTrue,

@@ -11,6 +11,7 @@
 #include "mlir/IR/BuiltinOps.h"
 
 #include <concepts>
+#include <functional>
 
 namespace headwater::codegen {
 
@@ -54,6 +55,15 @@ enum class Unary : uint8_t {
   Reciprocal,
 };
 // clang-format on
+
+/// What a GPU's caches should do with what is accessed.
+enum class Caching : uint8_t {
+  Usual,
+  /// Give it up first.
+  Stream,
+  /// Keep it in the processor's own cache, and only there. For loads.
+  KeepNear,
+};
 
 /// Registers hold half-precision floats as float32.
 class KernelBuilder : private mlir::ImplicitLocOpBuilder {
@@ -104,14 +114,10 @@ public:
   Reg permute(Reg input, llvm::ArrayRef<int32_t> lanes);
 
   // Memory.
-  /// Whether what is accessed will not be needed again soon.
-  bool streams = false;
+  Caching caching = Caching::Usual;
   Reg load(const Place &place, unsigned lanes = 1);
-  /// The two halves of a load. Only the second waits for the memory.
-  Reg startLoad(const Place &place, unsigned lanes);
-  Reg finishLoad(Reg stored, mlir::Type elementType);
   void store(const Place &place, Reg value);
-  /// Of a scalar of 32 or 64 bits.
+  /// Of a scalar of 32 or 64 bits, or of an aligned vector of four float32.
   void addAtomically(const Place &place, Reg value);
   void updateAtomically(const Place &place,
                         llvm::function_ref<Reg(Reg)> update);
@@ -122,6 +128,9 @@ public:
   Regs loop(Reg begin, Reg end, Reg step, llvm::ArrayRef<Reg> state,
             LoopBody body);
   void loop(Reg begin, Reg end, Reg step, llvm::function_ref<void(Reg)> body);
+  /// Has the loop that is being written pipelined, as `startLoadsEarly` says.
+  /// The first `inputs` buffers are inputs.
+  void loadAhead(unsigned inputs, llvm::ArrayRef<unsigned> slow);
   Reg branch(Reg condition, llvm::function_ref<Reg()> onTrue,
              llvm::function_ref<Reg()> onFalse);
   /// Gives what `update` does, or `state` if the condition does not hold.
@@ -148,8 +157,10 @@ private:
   Reg constant(mlir::TypedAttr attribute, bool isUnsigned);
   Reg bitcast(Reg input, mlir::Type type);
   Reg toStored(Reg value, mlir::Type type);
+  Reg fromStored(Reg stored, mlir::Type type);
 
   mlir::Value getAddress(const Place &place);
+  void await(llvm::ArrayRef<mlir::Value> loads);
   mlir::Value call(llvm::StringRef name, mlir::TypeRange results,
                    mlir::ValueRange arguments);
 
@@ -159,6 +170,8 @@ private:
   llvm::SmallVector<Extent> extents;
   llvm::DenseMap<Extent, mlir::Value> extentArguments;
   llvm::DenseMap<mlir::Attribute, mlir::Value> constants;
+  /// Changes to the function that must wait until it is written.
+  llvm::SmallVector<std::function<void()>, 1> rewrites;
   unsigned sharedBytes = 0;
   bool approximates = false;
 };

@@ -164,7 +164,7 @@ EmittedKernel codegen::emitLoop(Elements &elements) {
     sweep.end = smaller(sweep.begin + share, sweep.end);
     sweep.step = b.get(1);
   } else if (stored.empty()) {
-    sweep.unroll = 2;
+    sweep.unroll = 4;
   } else if (partial.empty()) {
     // Memory is visited from its start, where a sum of columns has just ended.
     Reg share = b.getArgument(perGpuBlock), start = b.getBlock() * share;

@@ -15,9 +15,8 @@ Value codegen::getVisited(Value result) {
              : result;
 }
 
-/// The values with a use that `isMarked`, and all that they are computed from.
-static DenseSet<Value> findAbove(FusionOp fusion,
-                                 function_ref<bool(OpOperand &)> isMarked) {
+DenseSet<Value> codegen::findAbove(FusionOp fusion,
+                                   function_ref<bool(OpOperand &)> isMarked) {
   DenseSet<Value> found;
   for (Operation &op : llvm::reverse(fusion.getBody()->without_terminator()))
     for (OpOperand &use : op.getOpOperands())

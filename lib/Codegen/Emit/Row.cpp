@@ -83,6 +83,28 @@ void RowEmitter::postponeValues() {
 // One row
 //===----------------------------------------------------------------------===//
 
+/// Of one element of each large input.
+int64_t RowEmitter::countLargeBytes() const {
+  int64_t bytes = 0;
+  for (BlockArgument input : elements.fusion.getBody()->getArguments())
+    if (isLarge(input))
+      bytes += typeOf(input).withShape({}).getNumBytes().getOffset();
+  return bytes;
+}
+
+/// The rows that all of a GPU's processors sweep at once may not fit in their
+/// common cache. Then each keeps this many vectors of its row in its own.
+int64_t RowEmitter::countNearVectors(unsigned unroll) const {
+  constexpr int64_t nearBytes = 192 << 10;
+  if (!isGpu || team.isInterleaved || elementResults.empty())
+    return 0;
+  int64_t elementBytes = countLargeBytes();
+  if (!isProvablyAtMost(nearBytes + nearBytes / 2, unpadded * elementBytes))
+    return 0;
+  return llvm::alignDown(nearBytes / (elementBytes * lanes),
+                         team.members * unroll);
+}
+
 /// Visits the columns up to `end`. Vectors stop short of the padding, and so
 /// need no mask for it.
 Regs RowEmitter::sweep(Extent end, unsigned unroll, bool isReversed, Regs state,
@@ -97,6 +119,13 @@ Regs RowEmitter::sweep(Extent end, unsigned unroll, bool isReversed, Regs state,
   Extent vectors = floorDiv(lanes == 1 ? end : min(unpadded, end), lanes);
   Reg step = b.get(team.members);
   Sweep whole{vectors, lanes, member, get(vectors), step, unroll, isReversed};
+  if (int64_t head = isReversed ? 0 : countNearVectors(unroll)) {
+    llvm::SaveAndRestore caching(b.caching, Caching::KeepNear);
+    Sweep first = whole;
+    first.end = b.get(head);
+    state = first.run(elements, state, body);
+    whole.begin = member + head;
+  }
   state = beforeTail(whole.run(elements, state, body));
   if (vectors * lanes == end)
     return state;
@@ -158,7 +187,7 @@ void RowEmitter::reduceRow(ArrayRef<ReduceOp> ops, const Slot &row) {
   // Rescaling costs an exponential, which several vectors can share.
   bool isLong = length.estimate() > 1024;
   unsigned unroll = (isGpu && (lanes == 1 || isLong)) || (isLogSumExp && isLong)
-                        ? kUnroll
+                        ? (team.isInterleaved ? kColumnUnroll : kUnroll)
                         : 1;
   Regs state = sweep(length, unroll, /*isReversed=*/false,
                      reductions.start(isGpu ? rowLanes : lanes), visit,
@@ -175,7 +204,7 @@ Regs RowEmitter::emitRow(const Slot &row, ArrayRef<Reg> columnState) {
   // A thread may take several rows at once.
   elements.unpinAll();
   // Loads for later stages are started before the first barrier.
-  if (isGpu && !team.isInterleaved)
+  if (isGpu && hasReductions() && !team.isInterleaved)
     for (auto &[input, position] : getPlainLoads(row))
       elements.get(input, position);
 
@@ -210,8 +239,9 @@ Regs RowEmitter::emitRow(const Slot &row, ArrayRef<Reg> columnState) {
     return {};
 
   // What is done with must not push the rest of a long row out of the cache.
-  llvm::SaveAndRestore streams(b.streams, isGpu && hasReductions() &&
-                                              length.estimate() > kLongRow);
+  llvm::SaveAndRestore caching(b.caching);
+  if (isGpu && hasReductions() && length.estimate() > kLongRow)
+    b.caching = Caching::Stream;
   Regs next;
   sweep(storedLength, isGpu ? kUnroll : 1, [&](ArrayRef<Slot> columns) {
     SmallVector<Slot> slots = inRow(row, storedLength, columns);

@@ -21,6 +21,8 @@ public:
   static constexpr double kLongRow = 8192;
 
 private:
+  /// Vectors in each iteration over a column.
+  static constexpr unsigned kColumnUnroll = 6;
   /// Of a row that stays in registers, unless that would take too many threads.
   static constexpr unsigned kHeldElements = 8, kMostHeldElements = 12;
 
@@ -46,7 +48,11 @@ private:
   getPlainLoads(const Slot &row);
   Slot getBundle(Reg first);
   llvm::SmallVector<Slot> getRows(const Slot &taken);
+  template <typename Op>
+  bool readsThrough() const;
   int64_t countBundlesAtOnce() const;
+  int64_t countLargeBytes() const;
+  int64_t countNearVectors(unsigned unroll) const;
   Regs sumColumnsOnGpu(Reg first, Reg step);
   void addToCpuPart(const Slot &column, const Slot &element);
   void storeGpuPart(llvm::ArrayRef<Reg> state, const Index &part, Reg start);

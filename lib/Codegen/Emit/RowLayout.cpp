@@ -83,7 +83,7 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
     bool isWide = rows.estimate() >= (rowLanes > 1 ? 256 : 512) &&
                   length.estimate() <= (rowLanes > 1 ? 512 : 256);
     team.members = isWide ? 8 : kWarp;
-    team.groups = 256 / team.members;
+    team.groups = (isWide ? 128 : 256) / team.members;
     return 0;
   }
   if (!holdsRow) {
@@ -99,13 +99,12 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
     for (unsigned narrow : {kWarp / 4, kWarp / 2, kWarp})
       if (plan::divides(narrow, vectors))
         team.members = narrow;
-    // Few blocks need more threads each, as do loads that wait in a branch.
+    // Few blocks need more threads each.
     constexpr double fewBlocks = 300;
     bool isFew =
         batches == 1 && !partialResults.empty() &&
         (parts * ceilDiv(vectors, team.members)).estimate() < fewBlocks;
-    bool branches = !elements.fusion.getBody()->getOps<ConcatOp>().empty();
-    team.groups = (isFew || branches ? 256 : 128) / team.members;
+    team.groups = (isFew ? 256 : 128) / team.members;
     return 1;
   }
   constexpr int64_t mostMembers = 512;

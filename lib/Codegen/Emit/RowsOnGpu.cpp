@@ -92,53 +92,69 @@ SmallVector<Slot> RowEmitter::getRows(const Slot &taken) {
   });
 }
 
-/// Enough for eight loads in flight, or four where there are stores too.
-int64_t RowEmitter::countBundlesAtOnce() const {
-  auto isWhole = [&](Value value) { return countOf(value) == rows * length; };
-  plan::FusionOp fusion = elements.fusion;
-  int64_t arrays = llvm::count_if(fusion.getInputs(), isWhole);
-  // What a view reads is not loaded ahead.
-  bool hasView = llvm::any_of(*fusion.getBody(), [&](Operation &op) {
-    return isa<SliceOp, PadOp, ConcatOp, GatherOp>(op) &&
-           isWhole(op.getResult(0));
-  });
-  if (hasReductions() || hasView || arrays == 0)
-    return 1;
-  return std::max<int64_t>((elementResults.empty() ? 8 : 4) / arrays, 1);
+/// Whether an op of this kind gives an element for each that the kernel visits.
+template <typename Op>
+bool RowEmitter::readsThrough() const {
+  return llvm::any_of(elements.fusion.getBody()->getOps<Op>(),
+                      [&](Op op) { return countOf(op) == rows * length; });
 }
 
-/// Takes the block through its rows. The sums leave room for few threads, too
-/// few to hide the memory's latency, so each row is loaded during the one
-/// before.
+/// How many bundles a thread takes in one iteration, so that enough loads are
+/// in flight. Each costs registers, and so leaves room for fewer blocks.
+int64_t RowEmitter::countBundlesAtOnce() const {
+  Block &body = *elements.fusion.getBody();
+  int64_t arrays = llvm::count_if(body.getArguments(), isLarge);
+  if (arrays == 0 || !body.getOps<PadOp>().empty())
+    return 1;
+  if (hasReductions()) {
+    // Here a block has a processor to itself, and uses most of its registers.
+    constexpr int64_t fewBytes = 24 << 10;
+    int64_t bytes = countLargeBytes() * lanes * held.size() * team.getThreads();
+    bool hasViews = readsThrough<GatherOp>() || readsThrough<ConcatOp>() ||
+                    readsThrough<SliceOp>();
+    bool hasRoom = body.getOps<RandomMaskOp>().empty() &&
+                   partialResults.size() <= (hasViews ? 1 : 3);
+    return bytes <= fewBytes && hasRoom ? 2 : 1;
+  }
+  if (!body.getOps<GatherOp>().empty() || readsThrough<SliceOp>())
+    return 1;
+  // A thread reads only one piece.
+  if (readsThrough<ConcatOp>())
+    return 2;
+  // Each sample has few blocks, and very long rows have many short ones.
+  int64_t loads = !elementResults.empty()         ? 4
+                  : batches != 1                  ? 8
+                  : plan::fitsInRegisters(length) ? 4
+                                                  : 2;
+  return std::max<int64_t>(loads / arrays, 1);
+}
+
+/// Takes a group through its bundles, and returns the sums of their columns.
+/// These leave room for few threads, too few to hide the memory's latency, so
+/// each row is loaded during the one before.
 Regs RowEmitter::sumColumnsOnGpu(Reg first, Reg step) {
-  bool loadsAhead = held.size() * lanes <= kMostHeldElements;
   int64_t depth = countBundlesAtOnce();
-  auto startLoads = [&](Reg start) {
-    Regs loaded;
-    for (int64_t i = 0; loadsAhead && i < depth; ++i)
-      for (const Slot &row : getRows(getBundle(start + step * i)))
-        for (auto &[input, position] : getPlainLoads(row))
-          loaded.push_back(
-              b.startLoad(elements.getInput(input, position), position.lanes));
-    return loaded;
-  };
-  Regs state = startLoads(first);
-  size_t loads = state.size();
+  DenseSet<Value> gathered = findAbove(elements.fusion, [](OpOperand &use) {
+    return isa<GatherOp>(use.getOwner());
+  });
+  SmallVector<unsigned> slow;
+  for (BlockArgument input : elements.fusion.getBody()->getArguments())
+    if (countOf(input) == rows || isLarge(input) || gathered.contains(input))
+      slow.push_back(input.getArgNumber());
+  // To only add up what they gather, threads are many and take few rows each.
+  bool loadsAhead = held.size() * lanes <= kMostHeldElements &&
+                    (hasReductions() || gathered.empty());
+  Regs state;
   for (size_t slot = 0; slot < held.size(); ++slot)
     state.append(columnReductions.start(lanes));
 
   auto iterate = [&](Reg start, ArrayRef<Reg> current) {
-    Regs next = startLoads(start + step * depth);
-    Regs sums(current.drop_front(loads));
-    const Reg *loaded = current.begin();
+    if (loadsAhead)
+      b.loadAhead(elements.fusion.getNumOperands(), slow);
+    Regs sums(current);
     auto add = [&](const Slot &taken) {
-      for (const Slot &row : getRows(taken)) {
-        if (loadsAhead)
-          for (auto &[input, position] : getPlainLoads(row))
-            elements.provide(input, position,
-                             b.finishLoad(*loaded++, elementTypeOf(input)));
+      for (const Slot &row : getRows(taken))
         sums = emitRow(row, sums);
-      }
       return sums;
     };
     for (int64_t i : llvm::seq(depth)) {
@@ -150,12 +166,10 @@ Regs RowEmitter::sumColumnsOnGpu(Reg first, Reg step) {
                      return add({elements.indices.confine(row.position)});
                    });
     }
-    next.append(sums);
-    return next;
+    return sums;
   };
-  state = b.loop(first, b.get(floorDiv(getBatchRows(), bundle)), step * depth,
-                 state, iterate);
-  return Regs(llvm::drop_begin(state, loads));
+  return b.loop(first, b.get(floorDiv(getBatchRows(), bundle)), step * depth,
+                state, iterate);
 }
 
 EmittedKernel RowEmitter::emitForGpu() {

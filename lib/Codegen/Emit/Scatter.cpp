@@ -19,7 +19,7 @@ static Update getUpdate(Elements &elements, ScatterOp op, const Slot &slot) {
   auto [position, isInside] =
       *elements.locate(op, op.getUpdates(), slot.position);
   return {{position, both(slot.isActive, isInside)},
-          elements.get(op.getUpdates(), slot.position)};
+          elements.getSpread(op.getUpdates(), slot.position)};
 }
 
 static void apply(Elements &elements, ScatterOp op, const Update &update) {
@@ -41,17 +41,41 @@ static void apply(Elements &elements, ScatterOp op, const Update &update) {
   });
 }
 
+/// How many adjacent updates go to adjacent, aligned places, and can be added
+/// there at once.
+static unsigned countGpuLanes(Elements &elements, ScatterOp op) {
+  if (!elements.machine.addsVectorsAtomically ||
+      op.getCombiner() != Combiner::Add || !elementTypeOf(op).isF32())
+    return 1;
+  // The trailing axes that the updates share with the input.
+  ArrayRef<Extent> shape = shapeOf(op.getUpdates());
+  Extent run = 1;
+  int64_t axis = shape.size();
+  for (auto [inputAxis, size] :
+       llvm::reverse(llvm::zip_equal(op.getInputAxes(), shapeOf(op)))) {
+    if (--axis < 0 || inputAxis != axis || size != shape[axis] ||
+        llvm::is_contained(op.getIndexAxes(), axis))
+      break;
+    run *= size;
+  }
+  constexpr unsigned widest = 4;
+  unsigned lanes = LaneLimits(elements, op.getUpdates()).getLanes(run);
+  return lanes >= widest && plan::divides(widest, run) ? widest : 1;
+}
+
 /// Adjacent threads take adjacent updates, so that their atomics coalesce. Each
 /// loads several before it applies any.
 static EmittedKernel emitForGpu(Elements &elements, ScatterOp op) {
   constexpr unsigned threads = 256, perThread = 2;
   KernelBuilder &b = elements.b;
-  Extent count = countOf(op.getUpdates());
+  unsigned lanes = countGpuLanes(elements, op);
+  Extent count = floorDiv(countOf(op.getUpdates()), lanes);
   Reg first = b.getBlock() * (threads * perThread) + b.getThread();
   SmallVector<Update> updates;
   for (unsigned i : llvm::seq(perThread))
-    updates.push_back(getUpdate(
-        elements, op, getClampedSlot(elements, first + i * threads, count, 1)));
+    updates.push_back(
+        getUpdate(elements, op,
+                  getClampedSlot(elements, first + i * threads, count, lanes)));
   for (const Update &update : updates)
     apply(elements, op, update);
   return elements.finish(ceilDiv(count, threads * perThread), threads);

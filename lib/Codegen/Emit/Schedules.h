@@ -22,6 +22,14 @@ EmittedKernel emitSort(Elements &elements);
 /// The value whose elements a schedule visits in order to give `result`.
 mlir::Value getVisited(mlir::Value result);
 
+/// Whether an input is of about the size of what its kernel visits, or larger.
+bool isLarge(mlir::BlockArgument input);
+
+/// The values with a use that `isMarked`, and all that they are computed from.
+llvm::DenseSet<mlir::Value>
+findAbove(plan::FusionOp fusion,
+          llvm::function_ref<bool(mlir::OpOperand &)> isMarked);
+
 /// The values of a fusion that have one element for each of `rows`, and that
 /// only their own row reads. They are in the order of the body.
 llvm::SetVector<mlir::Value> findRowValues(plan::FusionOp fusion, Extent rows);

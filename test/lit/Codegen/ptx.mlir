@@ -6,7 +6,7 @@
 
 // Accesses are wide and known to be global, even through a group's table.
 // UPDATE:     .maxntid
-// UPDATE-DAG: ld.global.v4
+// UPDATE-DAG: ld.global.cs.v4
 // UPDATE-DAG: st.global.v4
 // UPDATE-DAG: cvt.rn.bf16x2.f32
 // UPDATE-DAG: fma.rn.f32

@@ -118,6 +118,24 @@ TEST_P(KernelTest, Scatters) {
   check(results, {{{"n", 1}}, {{"n", 23}}});
 }
 
+TEST_P(KernelTest, RowsAreAddedAsVectorsWhereTheyAlign) {
+  Array index = input({n}, i64, -2, 9);
+  auto add = [&](const Shape &table, Array updates, const Axes &inputAxes,
+                 int64_t indexAxis) -> Value {
+    return b.scatter(input(table), updates, index, inputAxes, indexAxis,
+                     Combiner::Add, Bounds::Skip);
+  };
+  check({add({7, 128}, input({n, 128}), {-1, 1}, 0),
+         add({7, 3, 4}, b.cast(input({n, 3, 4}, bf16), f32), {-1, 1, 2}, 0),
+         add({3, 7, 8}, input({3, n, 8}), {0, -1, 2}, 1),
+         add({7, 8}, b.broadcast(input({n}), {n, 8}, 0), {-1, 1}, 0),
+         add({7, 8}, b.transpose(input({8, n}), {1, 0}), {-1, 1}, 0),
+         add({7, 8}, input({8, n}), {-1, 0}, 1),
+         add({8, 7}, input({n, 8}), {1, -1}, 0),
+         add({7, m}, input({n, m}), {-1, 1}, 0)},
+        {{{"m", 4}, {"n", 0}}, {{"m", 6}, {"n", 1}}, {{"m", 8}, {"n", 23}}});
+}
+
 TEST_P(KernelTest, ManyUpdatesOfAFewElements) {
   check({b.scatter(input({3, 2}), input({m, n, 2}, f32, 0, 1),
                    input({m, n}, i64, -3, 3), {-1, 2}, {0, 1}, Combiner::Add)},

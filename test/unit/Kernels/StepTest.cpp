@@ -50,10 +50,53 @@ TEST_P(KernelTest, ANormsGradientSumsItsColumnsInTheSamePass) {
   EXPECT_EQ(countKernels(), 6U * 6);
 }
 
+// With so many rows, each thread loads some of them ahead, and their indices
+// further ahead still.
+TEST_P(KernelTest, AnEmbeddingsNormLooksUpItsRowsAgain) {
+  Values results;
+  Array words = input({m}, i64, -50, 50), places = input({m}, i64, -1, 9);
+  Array place = b.take(input({7}, i64, 0, 5), places, 0, Bounds::Skip);
+  for (Extent width : Shape{24, 384}) {
+    Array x = b.take(input({50, width}), words, 0) +
+              b.take(input({n, width}, f32), place, 0, Bounds::Skip);
+    Array grad = b.cast(input({m, width}, bf16), f32);
+    results.insert(results.end(),
+                   {grad - x * getRowMean(grad * x), b.sum(grad * x, 0)});
+  }
+  check(results,
+        {{{"m", 1}, {"n", 0}}, {{"m", 47}, {"n", 0}}, {{"m", 333}, {"n", 4}}});
+}
+
+TEST_P(KernelTest, ARowThatIsLoadedAheadReportsItsIndex) {
+  std::vector<double> words(90, 3);
+  words[77] = 50;
+  b.setLoc(NameLoc::get(b.getStringAttr("lookup")));
+  Array x = b.take(input({50, 256}), given(words, i64), 0);
+  compile({b.sum(x * getRowMean(x), 0)});
+  EXPECT_NE(call().status().message().find("lookup"), std::string::npos);
+}
+
+TEST_P(KernelTest, JoinedImagesAreSummedAndStored) {
+  Values results;
+  for (auto [first, second] : {std::pair(320, 320), {640, 320}, {8, 1016}}) {
+    Array sum = input({m, first}, bf16) + input({m, first}, bf16);
+    Array joined = b.concat({sum, input({m, second}, bf16)}, 1);
+    results.insert(results.end(), {joined, b.sum(b.cast(joined, f32), 0)});
+  }
+  check(results, {{{"m", 1}}, {{"m", 150}}});
+}
+
+TEST_P(KernelTest, ANormFollowsAClassToken) {
+  Array token = b.broadcast(input({192}), {m, 1, 192}, 2);
+  Array patches = b.cast(input({m, n, 192}, bf16), f32);
+  Array x = b.reshape(b.concat({token, patches}, 1), {m * (n + 1), 192});
+  check({x - getRowMean(x)}, {{{"m", 2}, {"n", 0}}, {{"m", 3}, {"n", 16}}});
+}
+
 TEST_P(KernelTest, CrossEntropyOverwritesItsPaddedLogits) {
   Values results;
   for (auto [classes, padded] :
-       {std::pair(37, 40), {256, 256}, {17001, 17024}, {70001, 70016}}) {
+       {std::pair(37, 40), {256, 256}, {17001, 17024}, {150001, 150016}}) {
     Array logits = b.cast(
         b.sliceAxis(stored(input({m, padded}, bf16, -9, 9)), 1, 0, classes),
         f32);

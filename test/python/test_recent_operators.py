@@ -137,6 +137,39 @@ def test_small_and_special_values_survive(headwater, device, op, function):
         np.testing.assert_allclose(headwater.run("model.onnx", {"x": x})["y"], function(x), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("node", "function", "x"),
+    [
+        ("Expm1 (x)", torch.exp, [-20, -1e-9, 0, 0.7, 100]),
+        ("Log1p (x)", torch.log1p, [-1, -1e-9, 0, 0.7, 1e30]),
+        ("LogCumSumExp (x)", lambda x: x.logcumsumexp(0), [1, -np.inf, -np.inf, -np.inf, 2]),
+    ],
+)
+def test_gradients_at_the_edges(headwater, node, function, x):
+    write_model("float[5] x", f"y = {node}")
+    headwater("grad", "model.onnx", "--wrt", "x", "-o", "grad.onnx")
+    tensor = torch.tensor(x, requires_grad=True)
+    function(tensor).sum().backward()
+    actual = headwater.run("grad.onnx", {"x": np.float32(x), "y_grad": np.ones(5, np.float32)})["x_grad"]
+    np.testing.assert_allclose(actual, tensor.grad.numpy(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("order", [1, -1])
+def test_equal_sizes_may_have_different_names(headwater, name, order):
+    signature, nodes, _ = MODELS[name]
+    model = write_model(signature, nodes)
+    values = list(model.graph.input)[::order]
+    for number, value in enumerate(values):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param:
+                dim.dim_param += str(number)
+    model.graph.CopyFrom(onnx.helper.make_graph(model.graph.node, "m", values, model.graph.output))
+    onnx.save(model, "model.onnx")
+    headwater("grad", "model.onnx", "--wrt", values[0 if order == 1 else -1].name, "-o", "grad.onnx")
+    assert len(onnx.load("grad.onnx").graph.output) == 2
+
+
 def test_a_mean_of_integers_rounds_down(headwater, device):
     nodes = 'm = ScatterND <reduction = "mean"> (x, i, u) y = Cast <to = 1> (m)'
     write_model("int8[3] x, int64[3, 1] i, int8[3] u", nodes)

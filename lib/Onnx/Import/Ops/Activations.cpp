@@ -40,7 +40,7 @@ template <Array (*Activation)(Node &, Array)>
 static Array gated(Node &n) {
   Array gate = n.floats(0);
   Array value = n.conform(n.floats(1), shapeOf(gate), "the value");
-  return castLike(Activation(n, widen(n.refine(gate))) * widen(value), gate);
+  return castLike(Activation(n, widen(gate)) * widen(value), gate);
 }
 
 static Array importShrink(Node &n) {

@@ -117,13 +117,16 @@ static Array areaSine(Array x) {
 
 /// The quotient makes up for the rounding of the sum.
 static Array logOfOnePlus(Array x) {
-  Array isItself = equal(x + 1, 1) | equal(x, INFINITY);
-  Array safe = where(isItself, 1, x), sum = safe + 1;
-  return where(isItself, x, log(sum) * (safe / (sum - 1)));
+  Array isTiny = equal(x + 1, 1), isSmall = less(abs(x), 1) & ~isTiny;
+  Array small = where(isSmall, x, 1);
+  Array quotient = where(isSmall, small / (small + 1 - 1), 1);
+  return where(isTiny, x, log(x + 1) * quotient);
 }
 
 static Array expMinusOne(Array x) {
-  return where(equal(exp(x), 1), x, tanh(x / 2) * (exp(x) + 1));
+  Array isSmall = less(abs(x), 1), small = where(isSmall, x, 0);
+  Array product = tanh(small / 2) * (exp(small) + 1);
+  return where(isSmall, where(equal(exp(small), 1), x, product), exp(x) - 1);
 }
 
 /// A function that has no op of its own, and is exported as it came.

@@ -132,12 +132,11 @@ static Array importGroupedMatMul(Node &n) {
                        {Row, Group, Column});
   if (n.has(3)) {
     Array bias = n.conform(n.input(3), shapeOf(all).drop_front(), "the bias");
-    all = n.refine(all);
     all = all + n.b.broadcast(bias, shapeOf(all), {Group, Column});
   }
   Shape choices = {shapeOf(all)[Row], shapeOf(n.input(2, 2))[1]};
   Value groups = n.conform(n.indices(2), choices, "the groups");
-  return n.b.gather(n.refine(all), groups, {Row, -1, Column}, {Row, Group});
+  return n.b.gather(all, groups, {Row, -1, Column}, {Row, Group});
 }
 
 //===----------------------------------------------------------------------===//

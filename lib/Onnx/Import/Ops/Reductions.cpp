@@ -120,7 +120,11 @@ static Array importLogCumSumExp(Node &n) {
   int64_t length = n.fix(shapeOf(x)[axis], "the length of the axis");
   for (int64_t distance = 1; distance < length; distance *= 2) {
     Array before = shift(x, axis, distance, /*backward=*/false, -INFINITY);
-    x = logSumExp(stack(n, {x, before}, 0), 0);
+    // A sum of nothing would have no finite gradient.
+    Array isMasked = equal(max(x, before), -INFINITY);
+    Array terms =
+        stack(n, {where(isMasked, 0, x), where(isMasked, 0, before)}, 0);
+    x = where(isMasked, -INFINITY, logSumExp(terms, 0));
   }
   return castLike(x, n.input(0));
 }

@@ -77,6 +77,8 @@ static Results importLinearAttention(Node &n) {
     return b.reshape(widen(packed), token);
   };
   int64_t keyWidth = getWidth(1, heads), width = getWidth(2, heads * copies);
+  if (keyWidth == 0 || width == 0)
+    reject("its heads have no elements");
   Array q = unpack(0, {heads, queries / heads, keyWidth});
   Array k = unpack(1, {heads, keyWidth}), v = unpack(2, {heads, copies, width});
   Array decay, beta;

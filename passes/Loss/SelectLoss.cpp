@@ -2,6 +2,7 @@
 #include "headwater/Dialect/Graph/Names.h"
 
 #include "mlir/Pass/Pass.h"
+#include "llvm/Support/FormatVariadic.h"
 
 namespace headwater {
 #define GEN_PASS_DECL_SELECTLOSSPASS
@@ -51,14 +52,29 @@ struct SelectLoss : headwater::impl::SelectLossPassBase<SelectLoss> {
 } // namespace
 
 /// The input `name`. A model that has a loss of its own may have it already.
-static FailureOr<Value> findOrAddInput(Model model, const std::string &name,
+static FailureOr<Value> findOrAddInput(GraphBuilder &b, Model model,
+                                       const std::string &name,
                                        ArrayType type) {
   BlockArgument input = indexArguments(model).lookup(name);
   if (input && getRole(input) == Role::Input && input.getType() == type)
     return input;
   if (failed(checkNamesAreFree(model, name)))
     return failure();
-  return model.addArguments({{name, type}})[0];
+
+  // An input comes before any count is read, so it has a symbol in its place.
+  Shape shape(type.getShape());
+  for (auto [axis, extent] : llvm::enumerate(shape)) {
+    if (!hasCount(extent))
+      continue;
+    Extent own = Extent::symbol(name + "_" + std::to_string(axis));
+    b.create<RequireOp>(
+        own, std::exchange(extent, own),
+        llvm::formatv("axis {0} of '{1}' must be as long as the output's", axis,
+                      name)
+            .str());
+  }
+  return Value(b.reshape(model.addArguments({{name, type.withShape(shape)}})[0],
+                         type.getShape()));
 }
 
 FailureOr<Value> SelectLoss::attach(Model model, const Model::Result &output) {
@@ -80,7 +96,7 @@ FailureOr<Value> SelectLoss::attach(Model model, const Model::Result &output) {
       type.getElementType().isF64() ? b.getF64Type() : b.getF32Type();
   Array y = b.cast(output.value, sumType);
   if (!classifies) {
-    FailureOr<Value> target = findOrAddInput(model, "target", type);
+    FailureOr<Value> target = findOrAddInput(b, model, "target", type);
     if (failed(target))
       return failure();
     if (Array distance = buildDistance(loss, y, b.cast(*target, sumType)))
@@ -97,7 +113,7 @@ FailureOr<Value> SelectLoss::attach(Model model, const Model::Result &output) {
   auto labelsType =
       ArrayType::get(select(type.getShape(), order), b.getI64Type());
   order.push_back(axis);
-  FailureOr<Value> labels = findOrAddInput(model, "labels", labelsType);
+  FailureOr<Value> labels = findOrAddInput(b, model, "labels", labelsType);
   if (failed(labels))
     return failure();
   return buildCrossEntropy(b.transpose(y, order), b(*labels));

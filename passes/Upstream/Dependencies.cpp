@@ -11,7 +11,7 @@ using namespace headwater::upstream;
 static void walkCounts(Operation *op, function_ref<void(Extent)> visit) {
   walkExtents(op, [&](Extent extent) {
     extent.walkSymbols([&](Extent symbol) {
-      if (symbol.getAtom()->kind == ExtentAtom::Kind::Count)
+      if (hasCount(symbol))
         visit(symbol);
     });
   });

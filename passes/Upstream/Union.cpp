@@ -17,7 +17,7 @@ static double estimateRunShare(const Run &run, Extent positions) {
     if (llvm::is_contained(known, symbol))
       return;
     isUnrelated = true;
-    isData |= symbol.getAtom()->kind == ExtentAtom::Kind::Count;
+    isData |= hasCount(symbol);
   });
   double share = run.count.estimate() / std::max(positions.estimate(), 1.0);
   // A size that has nothing to do with the axis is taken to be half of it,

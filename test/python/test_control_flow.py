@@ -19,6 +19,9 @@ HEAD = "(int64 i, bool c, double[?, 3] h)"
 GROW = "mixed = MatMul (h, w) bent = Sin (mixed) more = Add (h, h) next = Add (more, bent)"
 IS_SMALL = "size = ReduceL1 <keepdims = 0> (next) go = Less (size, limit)"
 IS_NEGATIVE = "total = ReduceSum <keepdims = 0> (x) c = Less (total, nought)"
+# The steps up to that with the greatest sum.
+PREFIX = """across = Constant <value_ints = [0, 2]> () sums = ReduceSum <keepdims = 0> (x, across) peak = ArgMax (sums)
+    end = Add (peak, one) prefix = Slice (x, first, end, second)"""
 
 MODELS = {
     "scan_both_ways": f"""
@@ -28,6 +31,13 @@ MODELS = {
                 {STEP} out = Mul (next, back)
             }}> (start, x, x)
         wide = Unsqueeze (last, second) y = Add (rows, wide)""",
+    "scan_of_a_length_from_the_data": f"""
+        {PREFIX}
+        last, rows = Scan <num_scan_inputs = 2, scan_input_axes = [1, 1], scan_input_directions = [0, 1],
+            body = b (double[?, 3] h, double[?, 3] row, double[?, 3] back) => (double[?, 3] next, double[?, 3] out) {{
+                {STEP} ratio = Div (next, back) out = Tanh (ratio)
+            }}> (start, prefix, prefix)
+        y = Add (rows, last)""",
     "loop_over_an_axis": f"""
         y = Loop (m, yes, start) <body = b {HEAD} => (bool go, double[?, 3] next) {{ {TRIP} }}>""",
     "loop_that_may_make_no_trip": f"""
@@ -85,8 +95,13 @@ MODELS = {
         rows = Range (zero, m, one) turns = Mod (rows, n) counts = Sub (n, turns) lengths = Cast <to = 6> (counts)
         all, h, c = LSTM <hidden_size = 3, direction = "bidirectional"> (input, weights, weights, "", lengths)
         sum = Sum (all, h, c) y = Cast <to = 11> (sum)""",
+    "rnn_of_a_length_from_the_data": f"""
+        {PREFIX} steps = Transpose <perm = [1, 0, 2]> (prefix) input = Cast <to = 1> (steps)
+        three = Unsqueeze (w, first) weights = Cast <to = 1> (three)
+        all, h = RNN <hidden_size = 3, direction = "reverse"> (input, weights, weights)
+        sum = Add (all, h) y = Cast <to = 11> (sum)""",
 }
-IN_FLOAT32 = {"lstm_with_lengths"}
+IN_FLOAT32 = {"lstm_with_lengths", "rnn_of_a_length_from_the_data"}
 
 every_model = pytest.mark.parametrize("name", MODELS)
 
@@ -182,3 +197,20 @@ def test_training_refuses_more_trips_than_it_unrolled(headwater):
     np.savez("data.npz", x=np.full((2, 1, 3), 1e-200))
     arguments = ["model.onnx", "--data", "data.npz", "-o", "trained.onnx"]
     headwater.refuses("train", *arguments, saying=["(Loop)", "the count of its trips", "at most"])
+
+
+def peaking_at(*steps):
+    x = make_x((len(steps), 300))
+    x[range(len(steps)), steps] = 10
+    return x
+
+
+def test_the_first_batch_makes_room_for_twice_its_steps(headwater):
+    model, flags = write_model("scan_of_a_length_from_the_data"), ["--batch-size", 1, "--no-shuffle", "--lr", 0]
+    x = peaking_at(69, 139, 0)
+    losses = headwater.train("model.onnx", {"x": x}, *flags).column("loss")
+    np.testing.assert_allclose(losses, [evaluate(model, {"x": row[None]})["loss"] for row in x], rtol=1e-6)
+
+    np.savez("data.npz", x=peaking_at(69, 140))
+    arguments = ["model.onnx", "--data", "data.npz", "-o", "longer.onnx", *flags]
+    headwater.refuses("train", *arguments, saying=["(Scan)", "the count of its steps", "at most 140"])

@@ -224,3 +224,49 @@ def test_a_loss_attaches_to_an_inner_tensor(headwater):
     trained = headwater.train("model.onnx", TOKENS, *flags, "logits", "--steps", 2)
     assert trained.column("loss")[0] == pytest.approx(expected["loss"], rel=1e-5)
     assert not np.array_equal(trained.weights["head"], read_weights("model.onnx")["head"])
+
+
+def write_formula(numbers, in_nodes):
+    """x @ w, times each of `numbers` in turn."""
+    weights = {"w": TABLE} | {f"c{i}": np.float32([number]) for i, number in enumerate(numbers)}
+    steps = " ".join(f"y{i + 1} = Mul (y{i}, c{i})" for i in range(len(numbers)))
+    text = f"""model (float[n, 11] x) => (float loss) {{
+        y0 = MatMul (x, w) {steps} loss = ReduceSum <keepdims = 0> (y{len(numbers)})
+    }}"""
+    model = onnx.load(write_model(text, weights))
+    while in_nodes and model.graph.initializer:
+        tensor = model.graph.initializer.pop()
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor))
+    onnx.save(model, "model.onnx")
+    return "model.onnx", {"x": random_floats(2, 11)}
+
+
+def test_round_numbers_in_constant_nodes_are_not_trained(headwater):
+    formula = write_formula([0.8437212, 3, -0.4, 1 / 6, 15**-0.5, 1e-5], in_nodes=True)
+    said, outputs = grad(headwater, *formula)
+    assert outputs.keys() == {"loss", "w_grad", "c0_grad"}
+    assert "one round number, and is not trained ('c1' and 4 more)" in said
+    assert "c2_grad" in grad(headwater, *formula, "--parameter", "c2")[1]
+
+
+def test_a_round_number_in_an_initializer_is_trained_and_noted(headwater):
+    said, outputs = grad(headwater, *write_formula([0.8437212, 0, 1.5], in_nodes=False))
+    assert outputs.keys() == {"loss", "w_grad", "c0_grad", "c1_grad", "c2_grad"}
+    assert "may belong to a formula ('c2'); --freeze" in said
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "q, scale, zero = DynamicQuantizeLinear (y)",
+        "scale = Constant <value = float {0.1}> () zero = Constant <value = uint8 {9}> () "
+        "q = QuantizeLinear (y, scale, zero)",
+    ],
+)
+def test_quantized_activations_are_noted(headwater, nodes):
+    text = f"""model (float[n, 11] x) => (float loss) {{
+        y = MatMul (x, w) {nodes} z = DequantizeLinear (q, scale, zero)
+        sum = Add (y, z) loss = ReduceSum <keepdims = 0> (sum)
+    }}"""
+    said = headwater("grad", write_model(text, {"w": TABLE}), "-o", "grad.onnx").stderr
+    assert "QuantizeLinear rounds to integers, so no gradient passes through it" in said

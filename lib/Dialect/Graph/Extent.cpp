@@ -446,6 +446,14 @@ bool headwater::graph::isProvablyAtMost(Extent lhs, Extent rhs) {
   return isNonNegative(rhs - lhs, maxCalls);
 }
 
+bool headwater::graph::hasCount(Extent extent) {
+  bool found = false;
+  extent.walkSymbols([&](Extent symbol) {
+    found |= symbol.getAtom()->kind == ExtentAtom::Kind::Count;
+  });
+  return found;
+}
+
 std::optional<SmallVector<int64_t>>
 headwater::graph::getConstants(ArrayRef<Extent> extents) {
   if (!llvm::all_of(extents, std::mem_fn(&Extent::isConstant)))

@@ -170,6 +170,12 @@ static llvm::StringSet<> findSquashed(const onnx::GraphProto &graph) {
   return names;
 }
 
+bool Importer::holdsRoundNumber(const onnx::TensorProto &tensor) {
+  ArrayType type = getType(tensor, b.getContext());
+  return type && type.getRank() > 0 && type.getNumElements() == 1 &&
+         isRoundNumber(file.view(tensor, b.getContext()));
+}
+
 void Importer::addWeights(Scope &scope) {
   MLIRContext *context = b.getContext();
   SmallVector<Model::Argument> weights;
@@ -216,9 +222,17 @@ void Importer::addWeights(Scope &scope) {
   // Beside initializers, Constant nodes hold what the exporter computed. In a
   // file without any, they are all that there is to train.
   bool holdParameters = !hasParameters;
-  for (const onnx::NodeProto &node : model.graph().node())
-    if (const onnx::TensorProto *tensor = getConstantTensor(node))
-      add(node.output(0), *tensor, holdParameters);
+  for (const onnx::NodeProto &node : model.graph().node()) {
+    const onnx::TensorProto *tensor = getConstantTensor(node);
+    if (!tensor)
+      continue;
+    bool isRound = holdParameters && holdsRoundNumber(*tensor);
+    if (!add(node.output(0), *tensor, holdParameters && !isRound) && isRound &&
+        options.weights.empty())
+      notes["A Constant node holds one round number, and is not trained; "
+            "--parameter NAME trains it"]
+          .push_back(node.output(0));
+  }
   for (const std::string &pattern : options.parameters)
     if (llvm::none_of(weights, [&](const Model::Argument &weight) {
           return weight.role == Role::Parameter &&

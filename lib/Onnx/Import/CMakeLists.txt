@@ -8,6 +8,7 @@ headwater_compiler_sources(
   Gradient.cpp
   Import.cpp
   Importer.cpp
+  InnerWeights.cpp
   Merge.cpp
   ModelFile.cpp
   Node.cpp
@@ -33,6 +34,7 @@ headwater_compiler_sources(
   Ops/Indexing.cpp
   Ops/Losses.cpp
   Ops/Normalization.cpp
+  Ops/PackedWeights.cpp
   Ops/Products.cpp
   Ops/Quantization.cpp
   Ops/Recurrent.cpp
@@ -44,6 +46,7 @@ headwater_compiler_sources(
   Ops/Signal.cpp
   Ops/Slicing.cpp
   Ops/Stateful.cpp
+  Ops/Suppression.cpp
   Ops/Training.cpp
   Ops/Trips.cpp
   Ops/Windows.cpp)

@@ -354,6 +354,14 @@ void Evaluator::addOp(Operation *op) {
     symbolic[op->getResult(0)] = std::move(elements);
 }
 
+void Evaluator::addAlias(Value value, Value same) {
+  if (!isSmall(same) || needs.lookup(same) != Needs::Weights)
+    return;
+  absl::StatusOr<Tensor> tensor = interpreter.evaluate(same);
+  if (tensor.ok() && interpreter.bind(value, *std::move(tensor)).ok())
+    needs[value] = Needs::Weights;
+}
+
 DenseElementsAttr Evaluator::getConstant(Value value, Needs available) {
   if (auto constant = value.getDefiningOp<ConstantOp>())
     return constant.getValue();

@@ -34,6 +34,8 @@ public:
   void addArgument(mlir::Value argument, Needs needs,
                    const Tensor *example = nullptr);
   void addOp(mlir::Operation *op);
+  /// Takes `value` to equal `same`, if that is small and follows from weights.
+  void addAlias(mlir::Value value, mlir::Value same);
 
   /// The row-major elements of a small array of integers, if all follow from
   /// the shapes of the inputs.

@@ -7,14 +7,6 @@ using namespace headwater;
 using namespace headwater::graph;
 using namespace headwater::onnx_import;
 
-bool onnx_import::hasCount(Extent extent) {
-  bool found = false;
-  extent.walkSymbols([&](Extent symbol) {
-    found |= symbol.getAtom()->kind == ExtentAtom::Kind::Count;
-  });
-  return found;
-}
-
 static bool mentions(Extent extent, Extent atom) {
   bool found = false;
   extent.substitute([&](Extent other) {

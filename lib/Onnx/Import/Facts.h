@@ -12,9 +12,6 @@
 
 namespace headwater::onnx_import {
 
-/// Whether an extent depends on data, beyond its shape.
-bool hasCount(graph::Extent extent);
-
 /// Equations between extents. Where one can be solved for an atom, that atom is
 /// replaced from then on, so that its two sides become the same extent.
 class Facts {

@@ -1,7 +1,5 @@
 #include "Finish.h"
 
-#include "Facts.h"
-
 #include "mlir/IR/IRMapping.h"
 
 using namespace mlir;

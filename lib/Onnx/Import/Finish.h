@@ -39,6 +39,11 @@ llvm::DenseSet<mlir::Value> findStatistics(graph::Model model);
 /// cosines of positions.
 bool isFixedTable(mlir::BlockArgument weight, ViewElements view);
 
+/// Whether `tensor` is one float that was written down and not learned: it has
+/// a few digits, as 3 and 1e-5 do, or is one over such a number or over its
+/// root.
+bool isRoundNumber(const Tensor &tensor);
+
 } // namespace headwater::onnx_import
 
 #endif // HEADWATER_LIB_ONNX_IMPORT_FINISH_H

@@ -1,6 +1,7 @@
 // The importer's entry point.
 
 #include "Importer.h"
+#include "InnerWeights.h"
 #include "Sharing.h"
 #include "Structure.h"
 
@@ -34,10 +35,12 @@ OwningOpRef<ModuleOp> headwater::importOnnx(StringRef path,
     ModelFile file(path, options.evaluate ? ModelFile::Purpose::Evaluate
                                           : ModelFile::Purpose::Train);
     changeSharing(file, options.sharing, &context);
+    llvm::StringSet<> lifted =
+        liftInnerWeights(*file.getProto().mutable_graph());
     sortAndCheck(file.getProto());
     std::vector<Facts::Equation> equations;
     for (int attempt = 0; attempt < maxAttempts; ++attempt) {
-      Importer importer(file, context, options);
+      Importer importer(file, context, options, lifted);
       module = importer.run(equations);
       if (!importer.hasLearnt())
         break;

@@ -20,8 +20,9 @@ Value Scope::lookup(StringRef name) const {
 }
 
 Importer::Importer(ModelFile &file, MLIRContext &context,
-                   const ImportOptions &options)
-    : file(file), model(file.getProto()), options(options),
+                   const ImportOptions &options,
+                   const llvm::StringSet<> &lifted)
+    : file(file), model(file.getProto()), options(options), lifted(lifted),
       module(ModuleOp::create(UnknownLoc::get(&context))),
       b(Model::create(*module).getReturn(), this) {
   for (const onnx::OperatorSetIdProto &opset : model.opset_import())
@@ -276,10 +277,27 @@ Results Importer::applyRule(const onnx::NodeProto &node, const Scope &scope) {
   return results;
 }
 
+Results Importer::applyOnce(const onnx::NodeProto &node, const Scope &scope) {
+  if (scope.isPartOfNode || !node.attribute().empty() ||
+      node.output_size() != 1 || !getDomain(node.domain()).empty())
+    return applyRule(node, scope);
+  decltype(counted)::key_type key = {node.op_type(), {}};
+  for (const std::string &name : node.input())
+    key.second.push_back(scope.lookup(name).getAsOpaquePointer());
+  if (auto found = counted.find(key); found != counted.end())
+    return found->second;
+
+  int64_t counts = numCounts, streams = numStreams;
+  Results results = applyRule(node, scope);
+  if (numCounts != counts && numStreams == streams)
+    counted[key] = results;
+  return results;
+}
+
 Results Importer::importNode(const onnx::NodeProto &node, const Scope &scope) {
   Mark mark = getMark();
   try {
-    Results results = applyRule(node, scope);
+    Results results = applyOnce(node, scope);
     for (Value &result : results)
       if (result)
         result = fold(result);
@@ -350,6 +368,7 @@ void Importer::setModuleAttributes(ModuleOp module) {
   if (options.takeNotes && file.getRoles().empty()) {
     noteSharing();
     noteScalars();
+    noteRoundNumbers();
   }
   if (options.takeNotes && !notes.empty())
     module->setAttr("onnx.notes", formatNotes());

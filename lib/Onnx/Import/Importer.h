@@ -11,6 +11,7 @@
 #include "headwater/Onnx/Onnx.h"
 
 #include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/StringSet.h"
 
 #include <map>
 
@@ -39,8 +40,9 @@ bool isGradientNode(const onnx::NodeProto &node);
 /// makes the types of a second attempt simpler.
 class Importer : mlir::OpBuilder::Listener {
 public:
+  /// `lifted` names the weights that the file has in subgraphs.
   Importer(ModelFile &file, mlir::MLIRContext &context,
-           const ImportOptions &options);
+           const ImportOptions &options, const llvm::StringSet<> &lifted);
 
   /// `known` are equations to require from the start.
   mlir::OwningOpRef<mlir::ModuleOp> run(llvm::ArrayRef<Facts::Equation> known);
@@ -68,6 +70,8 @@ private:
   // Arguments.cpp
   mlir::Type getInputType(const onnx::ValueInfoProto &input);
   void addInputs(Scope &scope);
+  /// Some exporters give an axis to the numbers of a formula.
+  bool holdsRoundNumber(const onnx::TensorProto &tensor);
   void addWeights(Scope &scope);
   /// Makes weights of the inputs, and updates of the outputs, that say so.
   void applyDeclaredRoles(graph::Model imported);
@@ -86,6 +90,8 @@ private:
   Evaluator &catchUp();
   void importNodes(const Nodes &nodes, Scope &scope);
   Results importNode(const onnx::NodeProto &node, const Scope &scope);
+  /// Gives a node that repeats an earlier one the counts that it has read.
+  Results applyOnce(const onnx::NodeProto &node, const Scope &scope);
   Results applyRule(const onnx::NodeProto &node, const Scope &scope);
   Results callGraph(const onnx::GraphProto &graph, const Scope &outer,
                     llvm::ArrayRef<mlir::Value> arguments);
@@ -108,6 +114,7 @@ private:
   // Notes.cpp
   void noteSharing();
   void noteScalars();
+  void noteRoundNumbers();
   mlir::ArrayAttr formatNotes();
 
   // Schemas.cpp
@@ -125,6 +132,7 @@ private:
   ModelFile &file;
   const onnx::ModelProto &model;
   const ImportOptions &options;
+  const llvm::StringSet<> &lifted;
   mlir::OwningOpRef<mlir::ModuleOp> module;
   graph::GraphBuilder b;
   Facts facts;
@@ -141,12 +149,17 @@ private:
   llvm::SmallVector<llvm::StringRef> inlinedInitializers;
   llvm::StringMap<const onnx::TensorProto *> storedWeights;
   llvm::DenseSet<mlir::Value> buffers;
+  /// The value that each of these stands for, in a subgraph that may not be
+  /// due.
+  llvm::DenseMap<mlir::Value, mlir::Value> unguarded;
   /// Null for a weight that several nodes would update.
   llvm::MapVector<mlir::BlockArgument, mlir::Value> updates;
   /// The nodes or weights that each note is about. A note may end in a remedy,
   /// after a semicolon.
   std::map<std::string, std::vector<std::string>> notes;
   std::vector<WholeNode> wholeNodes;
+  /// The results of nodes that read counts, by their type and inputs.
+  std::map<std::pair<std::string, std::vector<const void *>>, Results> counted;
   /// Ops that stand for the gradients of their last operand by the others.
   std::vector<mlir::Operation *> pendingGradients;
   /// The count of Gradient nodes that are being imported.

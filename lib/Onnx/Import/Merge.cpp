@@ -3,6 +3,7 @@
 #include "../Artifacts/Checkpoint.h"
 #include "../Artifacts/Folder.h"
 #include "Errors.h"
+#include "InnerWeights.h"
 #include "Sharing.h"
 
 #include "headwater/Interpreter/Elements.h"
@@ -34,7 +35,7 @@ private:
   /// The new elements of `old`, in its type, if `name` has any.
   std::optional<Tensor> findReplacement(const onnx::TensorProto &old,
                                         const std::string &name);
-  void mergeConstant(onnx::NodeProto &node);
+  void mergeInPlace(onnx::TensorProto &old, const std::string &name);
 
   ModelFile &file;
   const NamedTensors &weights;
@@ -76,11 +77,8 @@ static onnx::TensorProto getHeader(const onnx::TensorProto &tensor) {
   return header;
 }
 
-void Merger::mergeConstant(onnx::NodeProto &node) {
-  if (!getConstantTensor(node))
-    return;
-  onnx::TensorProto &old = *node.mutable_attribute(0)->mutable_t();
-  if (std::optional<Tensor> tensor = findReplacement(old, node.output(0))) {
+void Merger::mergeInPlace(onnx::TensorProto &old, const std::string &name) {
+  if (std::optional<Tensor> tensor = findReplacement(old, name)) {
     old = getHeader(old);
     old.set_raw_data(tensor->getBytes().data(), tensor->getBytes().size());
   }
@@ -88,6 +86,9 @@ void Merger::mergeConstant(onnx::NodeProto &node) {
 
 std::vector<Initializer> Merger::run() {
   onnx::GraphProto &graph = *file.getProto().mutable_graph();
+  for (const InnerWeight &weight : findInnerWeights(graph))
+    mergeInPlace(*weight.tensor, weight.name);
+
   std::vector<Initializer> initializers;
   google::protobuf::RepeatedPtrField<onnx::TensorProto> kept;
   for (onnx::TensorProto &old : *graph.mutable_initializer()) {
@@ -118,7 +119,8 @@ std::vector<Initializer> Merger::run() {
   }
 
   for (onnx::NodeProto &node : *graph.mutable_node()) {
-    mergeConstant(node);
+    if (getConstantTensor(node))
+      mergeInPlace(*node.mutable_attribute(0)->mutable_t(), node.output(0));
     file.embed(node, context);
   }
   for (onnx::FunctionProto &function : *file.getProto().mutable_functions())

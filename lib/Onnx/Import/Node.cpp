@@ -113,7 +113,8 @@ Array Node::scalar(int64_t index) {
 
 Array Node::setting(int64_t index) {
   Array array = input(index);
-  auto weight = dyn_cast<BlockArgument>(Value(array));
+  auto weight = dyn_cast<BlockArgument>(
+      importer.unguarded.lookup_or(array, Value(array)));
   if (!weight || getRole(weight) == Role::Input ||
       importer.isRequested(graph::getName(weight)) ||
       typeOf(weight).getNumElements().getOffset() > Evaluator::kMaxElements)
@@ -126,7 +127,8 @@ Array Node::setting(int64_t index) {
 
 void Node::markBuffer(int64_t index) {
   if (has(index))
-    importer.buffers.insert(value(index));
+    importer.buffers.insert(
+        importer.unguarded.lookup_or(value(index), value(index)));
 }
 
 Array Node::list(int64_t index, StringRef attribute) {
@@ -330,6 +332,24 @@ int64_t Node::getConstant(int64_t index) {
 
 std::optional<int64_t> Node::getExampleValue(Extent extent) const {
   return importer.getExampleValue(extent);
+}
+
+std::optional<int64_t> Node::measure(Extent extent) {
+  Value scalar = b.extent(extent);
+  importer.catchUp();
+  const NamedTensors *example = importer.options.example;
+  if (!example)
+    return std::nullopt;
+  Interpreter interpreter(Dropout::On);
+  for (BlockArgument argument : Model::get(*importer.module).getArguments())
+    if (auto given = example->find(graph::getName(argument));
+        given != example->end() &&
+        !interpreter.bind(argument, given->second).ok())
+      return std::nullopt;
+  absl::StatusOr<Tensor> value = interpreter.evaluate(scalar);
+  if (!value.ok())
+    return std::nullopt;
+  return value->getElements<int64_t>().front();
 }
 
 int64_t Node::fix(Extent extent, StringRef what) {

@@ -119,6 +119,8 @@ public:
   int64_t getConstant(int64_t index);
   /// The value that an extent has for the example, if there is one.
   std::optional<int64_t> getExampleValue(Extent extent) const;
+  /// The same for one that depends on data, which takes a slow run.
+  std::optional<int64_t> measure(Extent extent);
   /// The value of an extent that must be known now.
   int64_t fix(Extent extent, StringRef what);
 
@@ -132,6 +134,7 @@ public:
   /// Requires that two extents be equal, and returns what both now are.
   Extent equate(Extent lhs, Extent rhs, StringRef what);
   void requireAtMost(Extent lhs, Extent rhs, StringRef what);
+  void requirePositive(Extent extent, StringRef what);
   /// `array`, which is required to have `shape`.
   Array conform(Array array, ShapeRef shape, StringRef what);
   /// The same elements in a shape that is required to have as many.

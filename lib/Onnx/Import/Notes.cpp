@@ -4,12 +4,16 @@
 #include "Importer.h"
 #include "Sharing.h"
 
+#include "headwater/Interpreter/Elements.h"
+
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::onnx_import;
 
 void Importer::noteSharing() {
   std::vector<Twin> copies = findCopies(file, b.getContext());
+  llvm::erase_if(copies,
+                 [&](const Twin &copy) { return lifted.contains(copy.name); });
   for (const Twin &copy : copies) {
     std::string other = "another, or its transpose";
     if (copies.size() == 1)
@@ -48,6 +52,29 @@ void Importer::noteScalars() {
       notes["A scalar initializer is taken for a constant; --parameter NAME "
             "trains it"]
           .push_back(tensor.name());
+}
+
+/// A new model's gate or temperature looks the same as such a constant. A
+/// bias of zero is too common to mention.
+void Importer::noteRoundNumbers() {
+  if (!options.weights.empty())
+    return;
+  llvm::StringSet<> operands;
+  for (const onnx::NodeProto &node : model.graph().node())
+    if (llvm::is_contained<StringRef>(
+            {"Add", "Div", "Max", "Min", "Mul", "Sub"}, node.op_type()))
+      operands.insert_range(node.input());
+  for (BlockArgument weight : graph::Model::get(*module).getArguments()) {
+    std::string name = graph::getName(weight);
+    const onnx::TensorProto *tensor = storedWeights.lookup(name);
+    if (tensor && graph::getRole(weight) == graph::Role::Parameter &&
+        operands.contains(name) && !isParameter(name) &&
+        holdsRoundNumber(*tensor) &&
+        readDoubles(file.read(*tensor, b.getContext())).front() != 0)
+      notes["A parameter is one round number, which may belong to a formula; "
+            "--freeze NAME keeps it"]
+          .push_back(name);
+  }
 }
 
 ArrayAttr Importer::formatNotes() {

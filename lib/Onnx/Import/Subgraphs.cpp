@@ -21,7 +21,10 @@ std::optional<Results> Node::callIf(Array isDue, StringRef attribute,
   auto guard = [&](Value value) -> Value {
     if (!isa<ArrayType>(value.getType()) || importer.catchUp().isKnown(value))
       return value;
-    return where(isDue, b(value), 0);
+    Value guarded = where(isDue, b(value), 0);
+    importer.unguarded[guarded] = importer.unguarded.lookup_or(value, value);
+    importer.catchUp().addAlias(guarded, value);
+    return guarded;
   };
   Scope guarded{.parent = &scope,
                 .opsets = scope.opsets,

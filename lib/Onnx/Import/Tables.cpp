@@ -7,6 +7,8 @@
 
 #include "llvm/ADT/SetVector.h"
 
+#include <cmath>
+
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
@@ -146,6 +148,18 @@ static bool isGrid(const Tensor &tensor) {
            });
   };
   return isSplit(0) || isSplit(1);
+}
+
+bool onnx_import::isRoundNumber(const Tensor &tensor) {
+  constexpr double digits = 3, tolerance = 3e-7;
+  if (tensor.getNumElements() != 1 || !isFloat(tensor.getDType()))
+    return false;
+  auto isRound = [](double x) {
+    double scaled = x * std::pow(10, digits - 1 - std::floor(std::log10(x)));
+    return std::abs(scaled - std::round(scaled)) < tolerance * scaled;
+  };
+  double x = std::abs(readRun(tensor, 0, 1).front());
+  return x == 0 || isRound(x) || isRound(1 / x) || isRound(1 / (x * x));
 }
 
 bool onnx_import::isFixedTable(BlockArgument weight, ViewElements view) {

@@ -131,6 +131,9 @@ inline bool isProvablyUnequal(Extent lhs, Extent rhs) {
   return isProvablyLess(lhs, rhs) || isProvablyLess(rhs, lhs);
 }
 
+/// Whether an extent depends on data, beyond its shape.
+bool hasCount(Extent extent);
+
 /// The values of `extents`, if all are constants.
 std::optional<llvm::SmallVector<int64_t>>
 getConstants(llvm::ArrayRef<Extent> extents);

@@ -76,9 +76,6 @@ static Results importIf(Node &n) {
 // Loop
 //===----------------------------------------------------------------------===//
 
-/// The trips that a device makes of a loop which only its data will stop.
-static constexpr int64_t kMaxOpenTrips = 128;
-
 namespace {
 /// A Loop node, seen as a body whose first carried value is the condition. A
 /// sequence that the body only appends to is seen as a stack.
@@ -198,7 +195,7 @@ Results Loop::unrollGuarded() {
   int64_t count =
       bound ? n.getExampleValue(bound->front()).value_or(INT64_MAX) : INT64_MAX;
   if (count > kMaxTrips)
-    count = kMaxOpenTrips;
+    count = kOpenTrips;
   Unrolled unrolled{first};
   Array made = b.extent(0);
   auto isDue = [&](int64_t trip) {

@@ -41,10 +41,16 @@ static Array dequantize(Node &n, int64_t index, int64_t axis, Type type) {
   return x * getParameter(n, index + 1, x, axis);
 }
 
+static void noteRounding(Node &n) {
+  n.note("rounds to integers, so no gradient passes through it; train the "
+         "model that was quantized");
+}
+
 /// With the inputs `scaleIndex` and the zero point after it.
 static Array quantize(Node &n, Array x, int64_t scaleIndex, int64_t axis) {
   GraphBuilder &b = n.b;
   n.keepWhole();
+  noteRounding(n);
   Type type =
       n.getType("output_dtype", n.has(scaleIndex + 1)
                                     ? elementTypeOf(n.input(scaleIndex + 1))
@@ -75,6 +81,7 @@ static Array importDequantize(Node &n) {
 static Results importDynamicQuantize(Node &n) {
   GraphBuilder &b = n.b;
   n.keepWhole();
+  noteRounding(n);
   Array x = n.floats(0);
   Array low = min(b.reduce(Reduction::Min, x, getAxes(rankOf(x))), 0);
   Array high = max(b.reduce(Reduction::Max, x, getAxes(rankOf(x))), 0);

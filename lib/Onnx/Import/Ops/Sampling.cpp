@@ -1,4 +1,4 @@
-// Ops that read an image between its pixels, and that choose among boxes.
+// Ops that read an image between its pixels.
 
 #include "Window.h"
 
@@ -277,59 +277,10 @@ static Array importMaxRoiPool(Node &n) {
   return where(equal(y, -INFINITY), 0, y);
 }
 
-/// Each trip picks the best box that is left, in every image and class at once.
-static Array importNonMaxSuppression(Node &n) {
-  GraphBuilder &b = n.b;
-  n.keepWhole();
-  Array scores = n.input(1, 3);
-  ShapeRef shape = shapeOf(scores);
-  Array boxes = n.conform(n.floats(0), {shape[0], shape[2], 4}, "the boxes");
-  int64_t limit = n.has(2) ? n.getConstant(2) : 0;
-  int64_t count = getTripCount(n, max(min(limit, shape[2]), 1));
-
-  Array lows[2], highs[2];
-  for (int64_t axis : {0, 1}) {
-    Array first = b.unreduce(pick(boxes, 2, axis), shape, 1);
-    Array second = b.unreduce(pick(boxes, 2, axis + 2), shape, 1);
-    bool isCentered = n.getFlag("center_point_box");
-    lows[axis] = isCentered ? first - second / 2 : min(first, second);
-    highs[axis] = isCentered ? first + second / 2 : max(first, second);
-  }
-  Array area = (highs[0] - lows[0]) * (highs[1] - lows[1]);
-  Array maxOverlap = n.has(3) ? n.scalar(3) : b.scalar(0, elementTypeOf(area));
-  Array isLeft = n.has(4) ? less(n.scalar(4), scores) : ~isNaN(scores);
-  isLeft = isLeft & b.scalar(limit > 0, b.getI1Type());
-
-  SmallVector<Array> picks;
-  for (int64_t trip = 0; trip < count; ++trip) {
-    Array best = findExtreme(where(isLeft, scores, -INFINITY), 2,
-                             Reduction::Max, /*last=*/false);
-    picks.push_back(where(b.reduce(Reduction::Max, isLeft, 2), best, -1));
-    best = b.unreduce(best, shape, 2);
-    auto ofBest = [&](Array values) { return b.takeAlong(values, best, 2); };
-    auto overlap = [&](int64_t axis) {
-      return max(min(highs[axis], ofBest(highs[axis])) -
-                     max(lows[axis], ofBest(lows[axis])),
-                 0);
-    };
-    Array common = overlap(0) * overlap(1);
-    isLeft = isLeft & ~equal(b.iota(shape, 2), best) &
-             ~less(maxOverlap, common / (area + ofBest(area) - common));
-  }
-  Array box = stack(n, picks, 2);
-  Array rows =
-      stack(n, {b.iota(shapeOf(box), 0), b.iota(shapeOf(box), 1), box}, 3);
-  rows = b.reshape(rows, {typeOf(box).getNumElements(), 3});
-  return b.take(rows, findTrue(n, lessOrEqual(0, pick(rows, 1, 2))), 0);
-}
-
 void onnx_import::addSamplingRules(RuleTable &table) {
   table.add("GridSample", importGridSample);
   table.add("AffineGrid", importAffineGrid);
   table.add("DeformConv", importDeformConv);
   table.add("RoiAlign", importRoiAlign);
   table.add("MaxRoiPool", importMaxRoiPool);
-  table.add("NonMaxSuppression", importNonMaxSuppression)
-      .flat()
-      .note("Unrolled; needs a known count of boxes per class");
 }

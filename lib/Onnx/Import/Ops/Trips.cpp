@@ -114,6 +114,42 @@ Results onnx_import::roll(Node &n, const Trace &trace, Extent trips,
       buildLoop(n.b, trips, carried, buildTrip, stops).getResults());
 }
 
+/// Unrolls more trips than the example needs. One that is not due repeats the
+/// first, which can cause no fault of its own, and is then undone.
+static Results repeatWithRoom(Node &n, Extent trips, ArrayRef<Value> first,
+                              Body body) {
+  int64_t needed = n.measure(trips).value_or(0);
+  int64_t room = std::clamp(2 * needed, kOpenTrips, kMaxTrips);
+  if (needed > room)
+    unsupported("it has {0} steps, and only 1 to {1} are unrolled", needed,
+                kMaxTrips);
+  n.requirePositive(trips, "the count of its steps");
+  n.requireAtMost(trips, room, "the count of its steps");
+
+  Unrolled unrolled{Results(first)};
+  for (int64_t trip = 0; trip < room && !isProvablyAtMost(trips, trip);
+       ++trip) {
+    Array isDue = less(n.b.extent(trip), n.b.extent(trips));
+    auto ifDue = [&](Value value, Value otherwise) -> Value {
+      Array other = getArray(n, otherwise);
+      return where(
+          isDue,
+          n.conform(getArray(n, value), shapeOf(other), "a carried value"),
+          other);
+    };
+    Results given;
+    for (auto [last, start] : llvm::zip(unrolled.carried, first))
+      given.push_back(ifDue(last, start));
+    Results results = body(where(isDue, n.b.extent(trip), 0), given);
+    for (auto [next, last] : llvm::zip(results, unrolled.carried))
+      next = ifDue(next, last);
+    unrolled.add(n, results);
+  }
+  for (ArrayRef<Array> rows : unrolled.stacked)
+    unrolled.carried.push_back(n.b.sliceAxis(stack(n, rows, 0), 0, 0, trips));
+  return unrolled.carried;
+}
+
 Results onnx_import::repeat(Node &n, Extent trips, ArrayRef<Value> carried,
                             Body body) {
   std::optional<int64_t> known = n.getExampleValue(trips);
@@ -136,6 +172,8 @@ Results onnx_import::repeat(Node &n, Extent trips, ArrayRef<Value> carried,
     Trace trace = traceTrip(n, carried, body);
     return roll(n, trace, trips, carried, trace.results);
   }
+  if (!known && hasCount(trips))
+    return repeatWithRoom(n, trips, carried, body);
   Unrolled unrolled{Results(carried)};
   for (int64_t trip : llvm::seq(getTripCount(n, trips)))
     unrolled.add(n, body(n.b.extent(trip), unrolled.carried));

@@ -7,6 +7,9 @@
 
 namespace headwater::onnx_import {
 
+/// The trips that a device makes at least, of a loop whose data counts them.
+constexpr int64_t kOpenTrips = 128;
+
 /// Builds the trip whose number is the i64 scalar `trip`. Gives the values to
 /// carry on, and then those to stack.
 using Body = llvm::function_ref<Results(Array trip,

@@ -1,0 +1,81 @@
+"""Tensors whose lengths the data decides."""
+
+import check_cases
+import numpy as np
+import onnx
+import pytest
+import torch
+from small_models import random_floats, write_model
+
+CHOSEN_ROWS = """model (float[1, n, 4] x, bool[1, n] keep) => (float[1, ?, 3] y) <int64[1] first = {0}> {
+    flat = Squeeze (keep, first)
+    rows = Compress <axis = 1> (x, flat)
+    y = MatMul (rows, w)
+}"""
+X, KEEP, W = random_floats(1, 5, 4), np.array([[1, 0, 1, 1, 0]], bool), random_floats(4, 3)
+LOSSES = {
+    "mse": ("target", random_floats(1, 3, 3), torch.nn.functional.mse_loss),
+    "cross-entropy": ("labels", np.array([[2, 0, 1]]), torch.nn.functional.cross_entropy),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_loss_attaches_to_them(headwater, device, loss):
+    name, wanted, criterion = LOSSES[loss]
+    w = torch.tensor(W, requires_grad=True)
+    criterion(torch.tensor(X[KEEP]) @ w, torch.tensor(wanted[0])).backward()
+    model, data = write_model(CHOSEN_ROWS, {"w": W}), {"x": X, "keep": KEEP, name: wanted}
+    headwater("grad", model, "--loss", loss, "-o", "grad.onnx")
+    (gradient,) = check_cases.session(onnx.load("grad.onnx")).run(["w_grad"], data)
+    np.testing.assert_allclose(gradient, w.grad.numpy(), atol=1e-5)
+
+    flags = ["--loss", loss, "--optimizer", "sgd", "--clip-norm", 0, "--lr", 1, "--steps", 1]
+    np.testing.assert_allclose(headwater.train(model, data, *flags).weights["w"], W - w.grad.numpy(), atol=1e-5)
+    np.savez("data.npz", **data | {name: wanted[:, :2]})
+    headwater.refuses("train", model, "--data", "data.npz", "-o", "short.onnx", *flags, saying=[f"axis 1 of '{name}'"])
+
+
+def test_one_mask_is_counted_once(headwater, device):
+    text = """model (float[n] a, float[n] b, bool[n] mask) => (float[1, ?] y) {
+        here = NonZero (mask) there = NonZero (mask)
+        left = Gather (a, here) right = Gather (b, there) y = Mul (left, right)
+    }"""
+    inputs = {"a": X[0, :, 0], "b": X[0, :, 1], "mask": KEEP[0]}
+    expected = {"y": (X[KEEP][:, 0] * X[KEEP][:, 1])[None]}
+    check_cases.compare("run", headwater.run(write_model(text), inputs), expected)
+    headwater("optimize", "model.onnx", "-o", "optimized.onnx")
+    assert sorted(node.op_type for node in onnx.load("optimized.onnx").graph.node).count("NonZero") == 1
+    check_cases.compare("optimize", headwater.run("optimized.onnx", inputs), expected)
+
+
+def write_suppression(limit):
+    """NonZero hides how many boxes there are."""
+    text = f"""model (float[2, n, 4] boxes, float[2, 3, n] scores, bool[n] keep) => (int64[?, 3] y)
+        <int64[1] limit = {{{limit}}}, float overlap = {{0.3}}, float least = {{0.15}}> {{
+        some = Compress <axis = 1> (boxes, keep) ranked = Compress <axis = 2> (scores, keep)
+        y = NonMaxSuppression (some, ranked, limit, overlap, least)
+    }}"""
+    return write_model(text)
+
+
+@pytest.mark.parametrize("limit", [0, 7, 2**63 - 1])
+def test_suppression_among_any_count_of_boxes(headwater, device, limit):
+    rng, model = np.random.default_rng(0), write_suppression(limit)
+    for share in (0, 0.8):
+        # Many of the scores are equal.
+        scores = rng.integers(10, size=(2, 3, 200)).astype(np.float32) / 10
+        inputs = {"boxes": rng.random((2, 200, 4), np.float32), "scores": scores, "keep": rng.random(200) < share}
+        (expected,) = check_cases.session(onnx.load(model)).run(None, inputs)
+        np.testing.assert_array_equal(headwater.run(model, inputs)["y"], expected)
+
+
+def test_suppression_refuses_a_chain_that_does_not_settle(headwater):
+    def get_chain(count):
+        boxes = np.float32([0, 0, 3, 1]) + np.arange(count, dtype=np.float32)[:, None] * np.float32([1, 0, 1, 0])
+        scores = np.linspace(1, 0.5, count, dtype=np.float32)
+        return {"boxes": np.stack([boxes] * 2), "scores": np.tile(scores, (2, 3, 1)), "keep": np.ones(count, bool)}
+
+    model = write_suppression(1000)
+    np.testing.assert_array_equal(headwater.run(model, get_chain(64))["y"][:32, 2], range(0, 64, 2))
+    np.savez("inputs.npz", **get_chain(70))
+    headwater.refuses("run", model, "--inputs", "inputs.npz", "-o", "y.npz", saying=["NonMaxSuppression", "64 rounds"])

@@ -48,7 +48,7 @@ int64_t Statistics::lookup(StringRef symbol) const {
 }
 
 void Statistics::bindSymbols(Model model) {
-  findSizes(model, batch, symbols, patience);
+  isGuessing = isGuessing || !findSizes(model, batch, symbols, patience);
   // Without data, every element of every input is taken to count.
   for (ReadExtentOp read : model.getBody().getOps<ReadExtentOp>())
     symbols.try_emplace(read.getCount().getAtom()->name,
@@ -88,7 +88,7 @@ std::string Statistics::summarize() const {
     SmallVector<std::string> gains;
     auto addGain = [&](double from, double to, StringRef what) {
       double share = 100 * (from - to) / from;
-      if (share >= 0.05)
+      if (share >= 0.05 && !isGuessing)
         gains.push_back(fmt::format("{:.1f}% of the {}", share, what.str()));
     };
     if (after.ops < before.ops)

@@ -40,7 +40,7 @@ static Value findAffordable(Value count, const llvm::StringMap<int64_t> &sizes,
   return count;
 }
 
-void headwater::findSizes(Model model, const NamedTensors &batch,
+bool headwater::findSizes(Model model, const NamedTensors &batch,
                           llvm::StringMap<int64_t> &sizes, double patience) {
   sizes[kRankSymbol] = 0;
   sizes[kRanksSymbol] =
@@ -70,7 +70,11 @@ void headwater::findSizes(Model model, const NamedTensors &batch,
     if (sizes.contains(name))
       continue;
     Value value = findAffordable(read.getValue(), sizes, patience);
+    constexpr double grace = 16;
+    if (countElements(value, sizes) > grace * patience)
+      return false;
     if (auto count = interpreter.evaluate(value); count.ok())
       sizes[name] = count->getElements<int64_t>()[0];
   }
+  return true;
 }

@@ -55,26 +55,30 @@ struct SelectLoss : headwater::impl::SelectLossPassBase<SelectLoss> {
 static FailureOr<Value> findOrAddInput(GraphBuilder &b, Model model,
                                        const std::string &name,
                                        ArrayType type) {
-  BlockArgument input = indexArguments(model).lookup(name);
-  if (input && getRole(input) == Role::Input && input.getType() == type)
-    return input;
-  if (failed(checkNamesAreFree(model, name)))
-    return failure();
-
+  Value input = indexArguments(model).lookup(name);
+  auto given = input && getRole(cast<BlockArgument>(input)) == Role::Input
+                   ? dyn_cast<ArrayType>(input.getType())
+                   : ArrayType();
   // An input comes before any count is read, so it has a symbol in its place.
   Shape shape(type.getShape());
   for (auto [axis, extent] : llvm::enumerate(shape)) {
     if (!hasCount(extent))
       continue;
-    Extent own = Extent::symbol(name + "_" + std::to_string(axis));
+    Extent own = given && given.getRank() == type.getRank()
+                     ? given.getShape()[axis]
+                     : Extent::symbol(name + "_" + std::to_string(axis));
     b.create<RequireOp>(
         own, std::exchange(extent, own),
         llvm::formatv("axis {0} of '{1}' must be as long as the output's", axis,
                       name)
             .str());
   }
-  return Value(b.reshape(model.addArguments({{name, type.withShape(shape)}})[0],
-                         type.getShape()));
+  if (given != type.withShape(shape)) {
+    if (failed(checkNamesAreFree(model, name)))
+      return failure();
+    input = model.addArguments({{name, type.withShape(shape)}})[0];
+  }
+  return Value(b.reshape(input, type.getShape()));
 }
 
 FailureOr<Value> SelectLoss::attach(Model model, const Model::Result &output) {

@@ -19,12 +19,15 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-def test_a_loss_attaches_to_them(headwater, device, loss):
+@pytest.mark.parametrize(("loss", "more"), [("mse", ""), ("mse", "float[1, t, 3] target, "), ("cross-entropy", "")])
+def test_a_loss_attaches_to_them(headwater, device, loss, more):
     name, wanted, criterion = LOSSES[loss]
     w = torch.tensor(W, requires_grad=True)
     criterion(torch.tensor(X[KEEP]) @ w, torch.tensor(wanted[0])).backward()
-    model, data = write_model(CHOSEN_ROWS, {"w": W}), {"x": X, "keep": KEEP, name: wanted}
+    model, data = (
+        write_model(CHOSEN_ROWS.replace("bool", more + "bool"), {"w": W}),
+        {"x": X, "keep": KEEP, name: wanted},
+    )
     headwater("grad", model, "--loss", loss, "-o", "grad.onnx")
     (gradient,) = check_cases.session(onnx.load("grad.onnx")).run(["w_grad"], data)
     np.testing.assert_allclose(gradient, w.grad.numpy(), atol=1e-5)
@@ -79,3 +82,37 @@ def test_suppression_refuses_a_chain_that_does_not_settle(headwater):
     np.testing.assert_array_equal(headwater.run(model, get_chain(64))["y"][:32, 2], range(0, 64, 2))
     np.savez("inputs.npz", **get_chain(70))
     headwater.refuses("run", model, "--inputs", "inputs.npz", "-o", "y.npz", saying=["NonMaxSuppression", "64 rounds"])
+
+
+def test_suppression_keeps_a_box_of_the_lowest_score(headwater, device):
+    text = """model (float[1, 3, 4] boxes, float[1, 1, 3] scores) => (int64[?, 3] y) <int64[1] limit = {9}> {
+        y = NonMaxSuppression (boxes, scores, limit)
+    }"""
+    inputs = {"boxes": np.arange(12, dtype=np.float32).reshape(1, 3, 4), "scores": np.float32([[[0.9, -np.inf, 0.5]]])}
+    assert headwater.run(write_model(text), inputs)["y"][:, 2].tolist() == [0, 2, 1]
+
+
+def test_a_branch_keeps_a_recurrent_layer_from_no_steps(headwater, device):
+    text = """model (float[n, 1, 4] x, bool[n] keep) => (float[?, 1, 3] y) <int64 zero = {0}> {
+        steps = Compress <axis = 0> (x, keep) size = Size (steps) some = Greater (size, zero)
+        y = If (some) <then_branch = a () => (float[1, 1, 3] h) { all, h = RNN <hidden_size = 3> (steps, w, r) },
+            else_branch = b () => (float[1, 1, 3] q) { q = ReduceMean <axes = [1]> (r) }>
+    }"""
+    model = write_model(text, {"w": W.T[None].copy(), "r": random_floats(1, 3, 3)})
+    for keep in (KEEP[0], np.zeros(5, bool)):
+        inputs = {"x": X.reshape(5, 1, 4), "keep": keep}
+        (expected,) = check_cases.session(onnx.load(model)).run(None, inputs)
+        check_cases.compare("run", headwater.run(model, inputs), {"y": expected})
+
+
+def test_training_does_not_wait_for_a_costly_count(headwater):
+    """The report of savings would have to interpret all the pairs."""
+    text = """model (float[1, n] x) => (float loss) <int64[1] first = {0}, int64[1] second = {1}> {
+        row = Squeeze (x, first) column = Unsqueeze (row, second) gaps = Sub (x, column) sizes = Abs (gaps)
+        totals = ReduceSum <keepdims = 0> (sizes, second) mean = ReduceMean (totals) isFar = Less (mean, totals)
+        far = Compress (row, isFar) y = Mul (far, w) loss = ReduceSum <keepdims = 0> (y)
+    }"""
+    x = np.linspace(0, 1, 16384, dtype=np.float32)[None]
+    result = headwater.train(write_model(text, {"w": W[0, :1]}), {"x": x}, "--steps", 1)
+    assert "fuse removed" in result.stderr
+    assert "of the memory traffic" not in result.stderr

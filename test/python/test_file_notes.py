@@ -247,6 +247,17 @@ def test_round_numbers_in_constant_nodes_are_not_trained(headwater):
     assert outputs.keys() == {"loss", "w_grad", "c0_grad"}
     assert "one round number, and is not trained ('c1' and 4 more)" in said
     assert "c2_grad" in grad(headwater, *formula, "--parameter", "c2")[1]
+    assert grad(headwater, *formula, "--freeze", "c2")[1].keys() == outputs.keys()
+
+
+def test_round_numbers_are_known_in_half_precision(headwater):
+    model = onnx.load(write_formula([0.8437212, 0.2, 1 / 6, 1e-5], in_nodes=True)[0])
+    for tensor in (node.attribute[0].t for node in model.graph.node if node.op_type == "Constant"):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype(np.float16)))
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    onnx.save(model, "model.onnx")
+    assert "is not trained ('c1' and 2 more)" in headwater("grad", "model.onnx", "-o", "grad.onnx").stderr
 
 
 def test_a_round_number_in_an_initializer_is_trained_and_noted(headwater):

@@ -4,6 +4,7 @@ import check_cases
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import helper, numpy_helper
 from small_models import random_floats, write_model
 
@@ -47,7 +48,6 @@ def evaluate(model, inputs):
 
 
 def get_gradients(inputs):
-    torch = pytest.importorskip("torch")
     weights = [torch.tensor(value, requires_grad=True) for value in WEIGHTS]
     x = torch.tensor(inputs["x"])
     for _ in range(0 if inputs["first"] else 2):
@@ -105,4 +105,48 @@ def test_scales_and_statistics_that_a_branch_reads_are_not_trained(headwater, pl
     inputs = {"x": random_floats(2, 2, 3), "first": np.array([True])}
     actual = evaluate(onnx.load("grad.onnx"), inputs)
     assert actual.keys() == {"loss", "gain_grad", "shift_grad"}
+    check_cases.compare("grad", actual, evaluate(model, inputs))
+
+
+def write_branch(nodes, initializers, ir_version=8):
+    """`nodes` make `p` of `h`, which the main graph makes with a weight in a Constant node."""
+    text = f"""model (float[n, 3] x, bool[1] first) => (float loss) {{
+        w = Constant <value = float[3] {{0.31872, -1.20417, 0.77215}}> () h = Mul (x, w)
+        y = If (first) <then_branch = a () => (float[?, 3] p) {{ {nodes} }},
+            else_branch = b () => (float[?, 3] q) {{ q = Identity (h) }}>
+        waves = Sin (y)
+        loss = ReduceSum <keepdims = 0> (waves)
+    }}"""
+    model = onnx.load(write_model(text))
+    model.ir_version, branch = ir_version, get_subgraphs(model.graph)[0]
+    for name, value in initializers.items():
+        branch.initializer.append(numpy_helper.from_array(np.float32(value), name))
+        if ir_version < 4:
+            branch.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, np.shape(value)))
+    onnx.save(model, "model.onnx")
+    return model
+
+
+V, ROW = WEIGHTS[0], WEIGHTS[1][0]
+# The branch, its initializers, flags, and what is trained beside `w`.
+ROLES = {
+    "round_number": ("a = MatMul (h, v) p = Div (a, six)", {"v": V, "six": [6]}, [], {"v"}),
+    "round_number_on_request": ("p = Div (h, six)", {"six": [6]}, ["--parameter", "six"], {"six"}),
+    "gate": ("a = Sigmoid (g) p = Mul (h, a)", {"g": 0.3}, [], {"g"}),
+    "scalar": ("p = Mul (h, g)", {"g": 0.371234}, [], set()),
+    "limit": ('p = Clip (h, "", high)', {"high": [0.371234]}, [], set()),
+    "output": ("", {"p": V}, [], {"p.1"}),
+    "standardized": ("a = Sub (x, m) b = Div (a, s) p = MatMul (b, v)", {"m": ROW, "s": ROW**2, "v": V}, [], {"v"}),
+}
+
+
+@pytest.mark.parametrize("ir_version", [3, 8])
+@pytest.mark.parametrize("name", ROLES)
+def test_what_is_trained(headwater, name, ir_version):
+    nodes, initializers, flags, trained = ROLES[name]
+    model, inputs = write_branch(nodes, initializers), {"x": random_floats(2, 3), "first": np.array([True])}
+    write_branch(nodes, initializers, ir_version)
+    headwater("grad", "model.onnx", "-o", "grad.onnx", *flags)
+    actual = evaluate(onnx.load("grad.onnx"), inputs)
+    assert actual.keys() == {"loss", "w_grad", *(f"{weight}_grad" for weight in trained)}
     check_cases.compare("grad", actual, evaluate(model, inputs))

@@ -27,6 +27,8 @@ UNREPRODUCIBLE = {
     r"qlinearmatmul_.D_int8": "the outputs wrap around where they should saturate",
     r"dft_inverse(_opset19)?$": "the outputs hold a float32 FFT's rounding errors, which exceed the tolerance",
     r"attention_.*qk_matmul_(bias|softcap)(?!.*_expanded)": "ONNX 1.22 moved the soft cap before the mask",
+    r"resize_downsample_scales_.*_align_corners": "by 1.24, ONNX aligns the corners of the size that is written",
+    r"maxunpool_export_with_output_shape": "by 1.24, ONNX reads the indices in the output's shape",
 }
 
 

@@ -60,6 +60,32 @@ MODELS = {
         "float[4] s = {1, 1, 1.5, 0.75}",
         'y = Resize <mode = "linear"> (x, "", s)',
     ),
+    "resize_by_a_fraction_with_aligned_corners": (
+        "(float[n, 1, m, 5] x)",
+        "float[4] s = {1, 1, 1.5, 0.5}",
+        'y = Resize <mode = "linear", coordinate_transformation_mode = "align_corners"> (x, "", s)',
+    ),
+    "unpool_to_an_odd_size": (
+        "(float[n, 2, m, 5] x)",
+        "",
+        """p, i = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x) s = Shape (x)
+        y = MaxUnpool <kernel_shape = [2, 2], strides = [2, 2]> (p, i, s)""",
+    ),
+    "pool_that_rounds_up_without_padding": (
+        "(float[n, 1, m, 7] x)",
+        "",
+        'y = MaxPool <kernel_shape = [2, 3], strides = [2, 3], auto_pad = "VALID", ceil_mode = 1> (x)',
+    ),
+    "transposed_kernel_shorter_than_its_stride": (
+        "(float[n, 2, m] x, float[2, 3, 2] w)",
+        "",
+        'y = ConvTranspose <strides = [3], auto_pad = "SAME_UPPER"> (x, w)',
+    ),
+    "slice_back_to_the_largest_integer": (
+        "(float[n, m] x)",
+        "int64[1] back = {-1}, int64[1] end = {9223372036854775807}",
+        "y = Slice (x, back, end, back, back)",
+    ),
     "resize_to_another_tensor": (
         "(float[1, 1, n, 4] x, float[1, 1, m, 8] like)",
         "",

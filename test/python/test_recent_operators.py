@@ -181,3 +181,36 @@ def test_heads_that_do_not_fit_are_refused(headwater):
     nodes = 'y, state = LinearAttention <q_num_heads = 3, kv_num_heads = 2, update_rule = "linear"> (x, x, x)'
     write_model("float[n, t, 6] x", nodes)
     headwater.refuses("optimize", "model.onnx", "-o", "out.onnx", saying=["3 query heads", "2 key heads"])
+
+
+def pack(codes, radix, size, word):
+    """One row, in Python's integers."""
+    width = (radix**size - 1).bit_length()
+    total = sum(int(code) * radix ** (i % size) << i // size * width for i, code in enumerate(codes))
+    bits = -(-len(codes) // size) * width
+    return [total >> start & 2**word - 1 for start in range(0, bits, word)]
+
+
+@pytest.mark.parametrize(("radix", "size"), [(8, 1), (256, 1), (3, 5), (7, 22)])
+@pytest.mark.parametrize("word", [8, 32])
+def test_codes_are_packed_and_come_back(headwater, device, radix, size, word):
+    form = f"bits = {radix.bit_length() - 1}" if size == 1 else f"radix = {radix}, group_size = {size}"
+    text = f"""{HEADER} m (uint8[t, 2] x, int64 count) => (uint{word}[?, 2] words, uint8[?, 2] y) {{
+        words = Pack <axis = 0, output_type = {2 if word == 8 else 12}, {form}> (x)
+        y = Unpack <axis = -2, {form}> (words, count)
+    }}"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    x = np.random.default_rng(0).integers(radix, size=(47, 2), dtype=np.uint8)
+    headwater("optimize", "model.onnx", "-o", "optimized.onnx")
+    actual = headwater.run("optimized.onnx", {"x": x, "count": np.int64(47)})
+    assert actual["words"].T.tolist() == [pack(row, radix, size, word) for row in x.T]
+    np.testing.assert_array_equal(actual["y"], x, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [("bits = 9", "from 1 to 8"), ("bits = 2, radix = 4", "either"), ("radix = 3, group_size = 40", "overflows")],
+)
+def test_codes_that_cannot_be_are_refused(headwater, form, cause):
+    write_model("uint8[n] x", f"words = Pack <{form}> (x) y = Cast <to = 1> (words)")
+    headwater.refuses("optimize", "model.onnx", "-o", "out.onnx", saying=["Pack", cause])

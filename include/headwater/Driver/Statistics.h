@@ -59,6 +59,8 @@ private:
 
   const NamedTensors &batch;
   double patience;
+  /// Whether a count was too costly to find, so that no share is known.
+  bool isGuessing = false;
   llvm::StringMap<int64_t> symbols;
   std::vector<Record> records;
 };

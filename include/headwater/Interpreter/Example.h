@@ -14,8 +14,9 @@ namespace headwater {
 
 /// Adds to `sizes` the symbols and counts of `model` that it lacks, as far as
 /// `batch` decides them. A count that would take the interpreter more than
-/// `patience` elements gets its upper bound instead, if it has one.
-void findSizes(graph::Model model, const NamedTensors &batch,
+/// `patience` elements gets its upper bound instead, if it has one. Returns
+/// false if it has none and is so costly that the search ends there.
+bool findSizes(graph::Model model, const NamedTensors &batch,
                llvm::StringMap<int64_t> &sizes, double patience = INFINITY);
 
 } // namespace headwater

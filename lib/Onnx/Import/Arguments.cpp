@@ -117,11 +117,6 @@ void Importer::addInputs(Scope &scope) {
   }
 }
 
-static bool matchesAny(ArrayRef<std::string> patterns, StringRef name) {
-  return llvm::any_of(
-      patterns, [&](StringRef pattern) { return matches(pattern, name); });
-}
-
 bool Importer::isParameter(StringRef name) const {
   return matchesAny(options.parameters, name) ||
          file.getRoles().lookup(name) == Role::Parameter;
@@ -158,24 +153,6 @@ static StringRef getMetadata(const onnx::ValueInfoProto &info, StringRef key) {
   return {};
 }
 
-/// The tensors that pass through a function which keeps a learned number in
-/// range, as a temperature or a gate does. A constant would be stored as the
-/// function's result.
-static llvm::StringSet<> findSquashed(const onnx::GraphProto &graph) {
-  llvm::StringSet<> names;
-  for (const onnx::NodeProto &node : graph.node())
-    if (llvm::is_contained<StringRef>({"Exp", "Sigmoid", "Softplus", "Tanh"},
-                                      node.op_type()))
-      names.insert_range(node.input());
-  return names;
-}
-
-bool Importer::holdsRoundNumber(const onnx::TensorProto &tensor) {
-  ArrayType type = getType(tensor, b.getContext());
-  return type && type.getRank() > 0 && type.getNumElements() == 1 &&
-         isRoundNumber(file.view(tensor, b.getContext()));
-}
-
 void Importer::addWeights(Scope &scope) {
   MLIRContext *context = b.getContext();
   SmallVector<Model::Argument> weights;
@@ -196,7 +173,7 @@ void Importer::addWeights(Scope &scope) {
     if (!isParameter && !file.getRoles().contains(name) &&
         type.getNumElements().getOffset() <= kMaxInlineElements)
       return false;
-    hasParameters |= isParameter;
+    hasParameters |= isParameter && !lifted.contains(name);
     storedWeights[name] = &tensor;
     weights.push_back({name, type, isParameter ? Role::Parameter : Role::Buffer,
                        file.getData(tensor, context)});
@@ -222,17 +199,12 @@ void Importer::addWeights(Scope &scope) {
   // Beside initializers, Constant nodes hold what the exporter computed. In a
   // file without any, they are all that there is to train.
   bool holdParameters = !hasParameters;
-  for (const onnx::NodeProto &node : model.graph().node()) {
-    const onnx::TensorProto *tensor = getConstantTensor(node);
-    if (!tensor)
-      continue;
-    bool isRound = holdParameters && holdsRoundNumber(*tensor);
-    if (!add(node.output(0), *tensor, holdParameters && !isRound) && isRound &&
-        options.weights.empty())
-      notes["A Constant node holds one round number, and is not trained; "
-            "--parameter NAME trains it"]
-          .push_back(node.output(0));
-  }
+  llvm::StringSet<> written;
+  for (const onnx::NodeProto &node : model.graph().node())
+    if (const onnx::TensorProto *tensor = getConstantTensor(node))
+      if (add(node.output(0), *tensor, holdParameters) && holdParameters &&
+          holdsRoundNumber(file, *tensor, context))
+        written.insert(node.output(0));
   for (const std::string &pattern : options.parameters)
     if (llvm::none_of(weights, [&](const Model::Argument &weight) {
           return weight.role == Role::Parameter &&
@@ -244,6 +216,13 @@ void Importer::addWeights(Scope &scope) {
        llvm::zip(weights, Model::get(*module).addArguments(weights))) {
     scope.values[weight.name] = value;
     evaluator.addArgument(value, Needs::Weights);
+    if (!written.contains(weight.name) || isRequested(weight.name))
+      continue;
+    buffers.insert(value);
+    if (options.weights.empty())
+      notes["A Constant node holds one round number, and is not trained; "
+            "--parameter NAME trains it"]
+          .push_back(weight.name);
   }
 }
 
@@ -265,7 +244,9 @@ void Importer::settleRoles() {
       return file.view(*tensor, b.getContext());
     return std::nullopt;
   };
-  for (BlockArgument weight : findBuffers(result, view))
+  SmallVector<BlockArgument> found;
+  withoutGuards([&] { found = findBuffers(result, view); });
+  for (BlockArgument weight : found)
     if (demote(weight) && options.weights.empty())
       notes["An initializer is taken for a buffer, and is not trained; "
             "--parameter NAME trains it"]

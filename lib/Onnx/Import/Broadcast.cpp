@@ -48,13 +48,6 @@ void Node::requireAtMost(Extent lhs, Extent rhs, StringRef what) {
           .str());
 }
 
-void Node::requirePositive(Extent extent, StringRef what) {
-  extent = importer.facts.simplify(extent);
-  importer.require(
-      min(extent, 1), 1,
-      llvm::formatv("{0} is {1}, but must be at least 1", what, extent).str());
-}
-
 Array Node::conform(Array array, ShapeRef shape, StringRef what) {
   if (rankOf(array) != std::ssize(shape))
     reject("{0} has the shape {1}, but must have {2}", what,

@@ -3,6 +3,8 @@
 #ifndef HEADWATER_LIB_ONNX_IMPORT_FINISH_H
 #define HEADWATER_LIB_ONNX_IMPORT_FINISH_H
 
+#include "ModelFile.h"
+
 #include "headwater/Dialect/Graph/Model.h"
 #include "headwater/Runtime/Tensor.h"
 
@@ -39,10 +41,11 @@ llvm::DenseSet<mlir::Value> findStatistics(graph::Model model);
 /// cosines of positions.
 bool isFixedTable(mlir::BlockArgument weight, ViewElements view);
 
-/// Whether `tensor` is one float that was written down and not learned: it has
-/// a few digits, as 3 and 1e-5 do, or is one over such a number or over its
-/// root.
-bool isRoundNumber(const Tensor &tensor);
+/// Whether `tensor` has axes, but is one float that was written down and not
+/// learned: it has a few digits, as 3 and 1e-5 do, or is one over such a number
+/// or over its root.
+bool holdsRoundNumber(ModelFile &file, const onnx::TensorProto &tensor,
+                      mlir::MLIRContext *context);
 
 } // namespace headwater::onnx_import
 

@@ -35,8 +35,7 @@ OwningOpRef<ModuleOp> headwater::importOnnx(StringRef path,
     ModelFile file(path, options.evaluate ? ModelFile::Purpose::Evaluate
                                           : ModelFile::Purpose::Train);
     changeSharing(file, options.sharing, &context);
-    llvm::StringSet<> lifted =
-        liftInnerWeights(*file.getProto().mutable_graph());
+    llvm::StringSet<> lifted = liftInnerWeights(file, options, &context);
     sortAndCheck(file.getProto());
     std::vector<Facts::Equation> equations;
     for (int attempt = 0; attempt < maxAttempts; ++attempt) {

@@ -70,8 +70,6 @@ private:
   // Arguments.cpp
   mlir::Type getInputType(const onnx::ValueInfoProto &input);
   void addInputs(Scope &scope);
-  /// Some exporters give an axis to the numbers of a formula.
-  bool holdsRoundNumber(const onnx::TensorProto &tensor);
   void addWeights(Scope &scope);
   /// Makes weights of the inputs, and updates of the outputs, that say so.
   void applyDeclaredRoles(graph::Model imported);
@@ -106,6 +104,12 @@ private:
   graph::Extent newCount(llvm::StringRef hint);
   std::optional<int64_t> getExampleValue(graph::Extent extent) const;
   void setModuleAttributes(mlir::ModuleOp module);
+
+  // Subgraphs.cpp
+  /// The value that `value` guards, or else itself.
+  mlir::Value unguard(mlir::Value value) const;
+  /// Calls `analyze` while subgraphs read their values without guards.
+  void withoutGuards(llvm::function_ref<void()> analyze);
 
   // Gradient.cpp
   Results importGradient(const onnx::NodeProto &node, const Scope &scope);
@@ -151,7 +155,7 @@ private:
   llvm::DenseSet<mlir::Value> buffers;
   /// The value that each of these stands for, in a subgraph that may not be
   /// due.
-  llvm::DenseMap<mlir::Value, mlir::Value> unguarded;
+  llvm::MapVector<mlir::Value, mlir::Value> unguarded;
   /// Null for a weight that several nodes would update.
   llvm::MapVector<mlir::BlockArgument, mlir::Value> updates;
   /// The nodes or weights that each note is about. A note may end in a remedy,

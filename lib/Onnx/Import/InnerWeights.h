@@ -3,14 +3,16 @@
 #ifndef HEADWATER_LIB_ONNX_IMPORT_INNERWEIGHTS_H
 #define HEADWATER_LIB_ONNX_IMPORT_INNERWEIGHTS_H
 
-#include "llvm/ADT/StringSet.h"
+#include "ModelFile.h"
 
-#include <onnx/onnx_pb.h>
+#include "headwater/Onnx/Onnx.h"
+
+#include "llvm/ADT/StringSet.h"
 
 namespace headwater::onnx_import {
 
 /// The floats of an initializer or a Constant node of a subgraph.
-struct InnerWeight {
+struct InnerTensor {
   onnx::GraphProto *owner;
   onnx::TensorProto *tensor;
   bool isInitializer;
@@ -18,11 +20,13 @@ struct InnerWeight {
   std::string localName, name;
 };
 
-/// As in the main graph, Constant nodes count only if no initializer does.
-std::vector<InnerWeight> findInnerWeights(onnx::GraphProto &main);
+std::vector<InnerTensor> findInnerTensors(onnx::GraphProto &main);
 
-/// Moves them to the main graph, and returns the names that they have there.
-llvm::StringSet<> liftInnerWeights(onnx::GraphProto &main);
+/// Moves those that may be trained to the main graph, and returns the names
+/// that they have there.
+llvm::StringSet<> liftInnerWeights(ModelFile &file,
+                                   const ImportOptions &options,
+                                   mlir::MLIRContext *context);
 
 } // namespace headwater::onnx_import
 

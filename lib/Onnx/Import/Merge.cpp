@@ -86,8 +86,8 @@ void Merger::mergeInPlace(onnx::TensorProto &old, const std::string &name) {
 
 std::vector<Initializer> Merger::run() {
   onnx::GraphProto &graph = *file.getProto().mutable_graph();
-  for (const InnerWeight &weight : findInnerWeights(graph))
-    mergeInPlace(*weight.tensor, weight.name);
+  for (const InnerTensor &inner : findInnerTensors(graph))
+    mergeInPlace(*inner.tensor, inner.name);
 
   std::vector<Initializer> initializers;
   google::protobuf::RepeatedPtrField<onnx::TensorProto> kept;

@@ -113,8 +113,7 @@ Array Node::scalar(int64_t index) {
 
 Array Node::setting(int64_t index) {
   Array array = input(index);
-  auto weight = dyn_cast<BlockArgument>(
-      importer.unguarded.lookup_or(array, Value(array)));
+  auto weight = dyn_cast<BlockArgument>(importer.unguard(array));
   if (!weight || getRole(weight) == Role::Input ||
       importer.isRequested(graph::getName(weight)) ||
       typeOf(weight).getNumElements().getOffset() > Evaluator::kMaxElements)
@@ -127,8 +126,7 @@ Array Node::setting(int64_t index) {
 
 void Node::markBuffer(int64_t index) {
   if (has(index))
-    importer.buffers.insert(
-        importer.unguarded.lookup_or(value(index), value(index)));
+    importer.buffers.insert(importer.unguard(value(index)));
 }
 
 Array Node::list(int64_t index, StringRef attribute) {

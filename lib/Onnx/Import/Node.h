@@ -134,7 +134,6 @@ public:
   /// Requires that two extents be equal, and returns what both now are.
   Extent equate(Extent lhs, Extent rhs, StringRef what);
   void requireAtMost(Extent lhs, Extent rhs, StringRef what);
-  void requirePositive(Extent extent, StringRef what);
   /// `array`, which is required to have `shape`.
   Array conform(Array array, ShapeRef shape, StringRef what);
   /// The same elements in a shape that is required to have as many.

@@ -3,6 +3,7 @@
 
 #include "Importer.h"
 #include "Sharing.h"
+#include "Structure.h"
 
 #include "headwater/Interpreter/Elements.h"
 
@@ -59,17 +60,14 @@ void Importer::noteScalars() {
 void Importer::noteRoundNumbers() {
   if (!options.weights.empty())
     return;
-  llvm::StringSet<> operands;
-  for (const onnx::NodeProto &node : model.graph().node())
-    if (llvm::is_contained<StringRef>(
-            {"Add", "Div", "Max", "Min", "Mul", "Sub"}, node.op_type()))
-      operands.insert_range(node.input());
+  llvm::StringSet<> operands =
+      findOperands(model.graph(), {"Add", "Div", "Max", "Min", "Mul", "Sub"});
   for (BlockArgument weight : graph::Model::get(*module).getArguments()) {
     std::string name = graph::getName(weight);
     const onnx::TensorProto *tensor = storedWeights.lookup(name);
     if (tensor && graph::getRole(weight) == graph::Role::Parameter &&
         operands.contains(name) && !isParameter(name) &&
-        holdsRoundNumber(*tensor) &&
+        holdsRoundNumber(file, *tensor, b.getContext()) &&
         readDoubles(file.read(*tensor, b.getContext())).front() != 0)
       notes["A parameter is one round number, which may belong to a formula; "
             "--freeze NAME keeps it"]

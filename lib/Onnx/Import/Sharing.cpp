@@ -111,8 +111,8 @@ static void tie(onnx::GraphProto &graph, ArrayRef<Twin> copies,
   for (const std::string &pattern : patterns) {
     SmallVector<Twin> chosen = choose(copies, pattern);
     if (chosen.empty())
-      reject("cannot tie '{0}': no matrix of that name equals another, or its "
-             "transpose",
+      reject("cannot tie '{0}': in the main graph, no matrix of that name "
+             "equals another, or its transpose",
              pattern);
     for (const Twin &copy : chosen) {
       if (!tied.insert(copy.name).second)
@@ -197,7 +197,8 @@ static void untie(onnx::GraphProto &graph, StringRef pattern) {
   if (added.empty())
     added = renameUses(graph, pattern);
   if (added.empty())
-    reject("cannot untie '{0}': no weight of that name has several uses",
+    reject("cannot untie '{0}': in the main graph, no weight of that name has "
+           "several uses",
            pattern);
 
   llvm::StringMap<const TensorProto *> initializers;

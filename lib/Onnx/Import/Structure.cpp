@@ -46,6 +46,24 @@ bool onnx_import::matches(StringRef pattern, StringRef name) {
   return glob ? glob->match(name) : !errorToBool(glob.takeError());
 }
 
+bool onnx_import::matchesAny(ArrayRef<std::string> patterns, StringRef name) {
+  return any_of(patterns,
+                [&](StringRef pattern) { return matches(pattern, name); });
+}
+
+StringSet<> onnx_import::findOperands(const onnx::GraphProto &graph,
+                                      ArrayRef<StringRef> opTypes) {
+  StringSet<> names;
+  for (const onnx::NodeProto &node : graph.node()) {
+    if (is_contained(opTypes, node.op_type()))
+      names.insert_range(node.input());
+    for (const onnx::AttributeProto &attribute : node.attribute())
+      if (attribute.has_g())
+        names.insert_range(findOperands(attribute.g(), opTypes).keys());
+  }
+  return names;
+}
+
 /// The names that a graph has before its first node runs.
 static StringSet<> getGivenNames(const onnx::GraphProto &graph) {
   StringSet<> names, inputs;

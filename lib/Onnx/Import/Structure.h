@@ -29,6 +29,18 @@ std::string getFunctionKey(const onnx::NodeProto &call);
 
 /// Whether `pattern` is `name`, or a glob that matches it.
 bool matches(llvm::StringRef pattern, llvm::StringRef name);
+bool matchesAny(llvm::ArrayRef<std::string> patterns, llvm::StringRef name);
+
+/// The names that nodes of `opTypes` read, in `graph` and in its subgraphs.
+llvm::StringSet<> findOperands(const onnx::GraphProto &graph,
+                               llvm::ArrayRef<llvm::StringRef> opTypes);
+
+/// The tensors that pass through a function which keeps a learned number in
+/// range, as a temperature or a gate does. A constant would be stored as the
+/// function's result.
+inline llvm::StringSet<> findSquashed(const onnx::GraphProto &graph) {
+  return findOperands(graph, {"Exp", "Sigmoid", "Softplus", "Tanh"});
+}
 
 /// Erases the inputs, initializers or the like that have one of `names`.
 template <typename Proto>

@@ -22,7 +22,7 @@ std::optional<Results> Node::callIf(Array isDue, StringRef attribute,
     if (!isa<ArrayType>(value.getType()) || importer.catchUp().isKnown(value))
       return value;
     Value guarded = where(isDue, b(value), 0);
-    importer.unguarded[guarded] = importer.unguarded.lookup_or(value, value);
+    importer.unguarded.insert({guarded, importer.unguard(value)});
     importer.catchUp().addAlias(guarded, value);
     return guarded;
   };
@@ -42,6 +42,29 @@ std::optional<Results> Node::callIf(Array isDue, StringRef attribute,
     return results;
   importer.dropRequirements(mark);
   return std::nullopt;
+}
+
+Value Importer::unguard(Value value) const {
+  Value original = unguarded.lookup(value);
+  return original ? original : value;
+}
+
+void Importer::withoutGuards(function_ref<void()> analyze) {
+  SmallVector<std::pair<OpOperand *, Value>> changes;
+  auto change = [&](OpOperand &use, Value value) {
+    changes.emplace_back(&use, use.get());
+    use.set(value);
+  };
+  for (auto [guarded, original] : unguarded)
+    for (OpOperand &use : llvm::make_early_inc_range(guarded.getUses()))
+      change(use, original);
+  // A guard is no reader either.
+  for (auto [guarded, original] : unguarded)
+    if (auto guard = guarded.getDefiningOp<WhereOp>())
+      change(guard->getOpOperand(1), guard->getOperand(2));
+  analyze();
+  for (auto [use, value] : llvm::reverse(changes))
+    use->set(value);
 }
 
 bool Node::mustUnroll() const { return importer.options.unrollLoops; }

@@ -150,16 +150,25 @@ static bool isGrid(const Tensor &tensor) {
   return isSplit(0) || isSplit(1);
 }
 
-bool onnx_import::isRoundNumber(const Tensor &tensor) {
-  constexpr double digits = 3, tolerance = 3e-7;
-  if (tensor.getNumElements() != 1 || !isFloat(tensor.getDType()))
+static bool hasFewDigits(double x, int digits, double tolerance) {
+  return llvm::any_of(std::array{x, 1 / x, 1 / (x * x)}, [&](double form) {
+    form *= std::pow(10, digits - 1 - std::floor(std::log10(form)));
+    return std::abs(form - std::round(form)) < tolerance * form;
+  });
+}
+
+bool onnx_import::holdsRoundNumber(ModelFile &file,
+                                   const onnx::TensorProto &tensor,
+                                   MLIRContext *context) {
+  ArrayType type = getType(tensor, context);
+  if (!type || !type.isFloat() || type.getRank() == 0 ||
+      type.getNumElements() != 1)
     return false;
-  auto isRound = [](double x) {
-    double scaled = x * std::pow(10, digits - 1 - std::floor(std::log10(x)));
-    return std::abs(scaled - std::round(scaled)) < tolerance * scaled;
-  };
-  double x = std::abs(readRun(tensor, 0, 1).front());
-  return x == 0 || isRound(x) || isRound(1 / x) || isRound(1 / (x * x));
+  double x = std::abs(readDoubles(file.read(tensor, context)).front());
+  // In half precision, many a number is near one of two digits by chance.
+  return x == 0 || hasFewDigits(x, 3, 3e-7) ||
+         (type.getElementType().getIntOrFloatBitWidth() == 16 &&
+          hasFewDigits(x, 1, 1.5e-3));
 }
 
 bool onnx_import::isFixedTable(BlockArgument weight, ViewElements view) {

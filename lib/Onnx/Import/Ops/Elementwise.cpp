@@ -74,6 +74,7 @@ static Array importClip(Node &n) {
   for (auto [index, name] : {std::pair(1, "min"), std::pair(2, "max")}) {
     if (!n.has(index) && !n.has(name))
       continue;
+    n.markBuffer(index);
     Array limit = n.has(index) ? n.scalar(index)
                                : n.b.scalar(n.getFloat(name), elementTypeOf(x));
     // A float on the limit keeps its whole gradient, as in PyTorch.

@@ -1,4 +1,5 @@
-// Ops that encode numbers as other numbers: their bits, and counts of n-grams.
+// Ops that encode numbers as other numbers: their bits, packed codes, and
+// counts of n-grams.
 
 #include "Common.h"
 
@@ -95,6 +96,114 @@ static Array importBitCast(Node &n) {
   return b.cast(x, to);
 }
 
+namespace {
+/// Each `size` codes are the digits of a number of `width` bits, lowest first.
+struct CodeGroup {
+  explicit CodeGroup(Node &n);
+
+  int64_t radix, size, width;
+  /// The value of each digit's place.
+  Array places;
+};
+} // namespace
+
+CodeGroup::CodeGroup(Node &n) {
+  n.keepWhole();
+  if (n.has("bits") == (n.has("radix") || n.has("group_size")))
+    reject("it must have either `bits`, or `radix` and `group_size`");
+  int64_t bits = n.getInt("bits", 1);
+  if (bits < 1 || bits > 8)
+    reject("`bits` is {0}, but must be from 1 to 8", bits);
+  radix = n.has("bits") ? 1 << bits : n.getInt("radix");
+  size = n.has("bits") ? 1 : n.getInt("group_size");
+  if (radix < 2 || radix > 256 || size < 1)
+    reject("it has groups of {0} codes below {1}", size, radix);
+  Shape powers;
+  int64_t power = 1;
+  while (std::ssize(powers) < size) {
+    powers.push_back(power);
+    if (llvm::MulOverflow(power, radix, power))
+      reject("a group of {0} codes below {1} overflows", size, radix);
+  }
+  width = llvm::Log2_64_Ceil(power);
+  places = n.b.extents(powers);
+}
+
+/// Cuts the last axis into `count` runs of `length`. Zeros fill the last ones.
+static Array cutIntoRuns(Array x, Extent count, int64_t length) {
+  GraphBuilder &b = x.getBuilder();
+  Shape shape(shapeOf(x));
+  x = b.sliceAxis(x, rankOf(x) - 1, 0, min(shape.back(), count * length));
+  shape.back() = count * length;
+  x = b.pad(x, shape, Shape(shape.size(), 0));
+  shape.back() = count;
+  shape.push_back(length);
+  return b.reshape(x, shape);
+}
+
+/// Replaces each i64 by what `getDigits` makes of `count` copies of it.
+static Array spellOut(Array x, int64_t count,
+                      function_ref<Array(Array)> getDigits) {
+  GraphBuilder &b = x.getBuilder();
+  Shape shape(shapeOf(x));
+  shape.push_back(count);
+  Array digits = getDigits(b.unreduce(x, shape, rankOf(x)));
+  shape.pop_back();
+  shape.back() *= count;
+  return b.reshape(digits, shape);
+}
+
+/// Reads rows of numbers of `from` bits as `count` numbers of `to` bits.
+static Array regroupBits(Array x, int64_t from, int64_t to, Extent count) {
+  GraphBuilder &b = x.getBuilder();
+  int64_t axis = rankOf(x);
+  Array bits = spellOut(x, from, [&](Array copies) {
+    return b.binary<ShiftRightOp>(copies, b.iota(shapeOf(copies), axis)) &
+           b.splatLike(1, copies);
+  });
+  bits = cutIntoRuns(bits, count, to);
+  return b.sum(b.binary<ShiftLeftOp>(bits, b.iota(shapeOf(bits), axis)), axis);
+}
+
+static int64_t getWordBits(Type type) {
+  if (!type.isUnsignedInteger(8) && !type.isUnsignedInteger(32))
+    reject("its words are of type {0}, but must be uint8 or uint32", type);
+  return type.getIntOrFloatBitWidth();
+}
+
+static Array importPack(Node &n) {
+  CodeGroup group(n);
+  Type type =
+      n.getType("output_type", n.b.getIntegerType(8, /*isSigned=*/false));
+  Array x = n.indices(0);
+  int64_t axis = n.getAxis(rankOf(x), -1), last = rankOf(x) - 1;
+  Extent groups = ceilDiv(shapeOf(x)[axis], group.size);
+  x = cutIntoRuns(moveAxis(x, axis, last), groups, group.size);
+  x = n.b.sum(x * alongAxis(n, group.places, x, last + 1), last + 1);
+  x = regroupBits(x, group.width, getWordBits(type),
+                  ceilDiv(groups * group.width, getWordBits(type)));
+  return n.b.cast(moveAxis(x, last, axis), type);
+}
+
+static Array importUnpack(Node &n) {
+  GraphBuilder &b = n.b;
+  CodeGroup group(n);
+  int64_t wordBits = getWordBits(elementTypeOf(n.input(0)));
+  Array x = n.indices(0);
+  int64_t axis = n.getAxis(rankOf(x), -1), last = rankOf(x) - 1;
+  Extent count = n.toExtent(b.cast(n.scalar(1), b.getI64Type()));
+  Extent groups = ceilDiv(count, group.size);
+  n.equate(shapeOf(x)[axis], ceilDiv(groups * group.width, wordBits),
+           "the count of words");
+  x = regroupBits(moveAxis(x, axis, last), wordBits, group.width, groups);
+  x = spellOut(x, group.size, [&](Array copies) {
+    Array digits = copies / alongAxis(n, group.places, copies, last + 1);
+    return b.binary<RemOp>(digits, b.extent(group.radix));
+  });
+  return b.cast(moveAxis(b.sliceAxis(x, last, 0, count), last, axis),
+                b.getIntegerType(8, /*isSigned=*/false));
+}
+
 /// How often each row of `grams` stands in each row of `tokens`, with its
 /// tokens `step` apart.
 static Array countGrams(Array tokens, Array grams, int64_t step) {
@@ -154,5 +263,7 @@ void onnx_import::addEncodingRules(RuleTable &table) {
   table.add("BitCast", importBitCast)
       .flat()
       .note("Loses the sign and the payload of a NaN");
+  table.add("Pack", importPack).flat();
+  table.add("Unpack", importUnpack).flat();
   table.add("TfIdfVectorizer", importTfIdf).flat().note("Of integers");
 }

@@ -61,7 +61,6 @@ Resizer::Resizer(Node &n)
 Array Resizer::getCoordinates(const Scaling &scaling, Type type) {
   Array i = b.cast(b.iota(scaling.to), type);
   Array from = spread(scaling.from, i), to = spread(scaling.to, i);
-  Array exact = scaling.scale ? from * *scaling.scale : to;
   auto unscale = [&](Array x) {
     return scaling.scale ? x / *scaling.scale : x * from / to;
   };
@@ -69,7 +68,7 @@ Array Resizer::getCoordinates(const Scaling &scaling, Type type) {
     return unscale(i);
   if (transform == "tf_half_pixel_for_nn")
     return unscale(i + 0.5);
-  Array isSingle = equal(to, 1), gaps = where(isSingle, 1, exact - 1);
+  Array isSingle = equal(to, 1), gaps = where(isSingle, 1, to - 1);
   if (transform == "align_corners")
     return i * (from - 1) / gaps;
   if (transform == "tf_crop_and_resize") {
@@ -80,7 +79,7 @@ Array Resizer::getCoordinates(const Scaling &scaling, Type type) {
   if (transform == "pytorch_half_pixel")
     return where(isSingle, 0, centered);
   if (transform == "half_pixel_symmetric")
-    return from / 2 * (1 - to / exact) + centered;
+    return (from - unscale(to)) / 2 + centered;
   return centered;
 }
 

@@ -39,7 +39,11 @@ SliceBounds onnx_import::getSliceBounds(Node &n, ShapeRef shape,
     step = std::clamp(step, -Extent::kMaxSymbol, Extent::kMaxSymbol);
     Extent length = shape[axis], last = step > 0 ? length : length - 1;
     Array from = resolveBound(n, start, length, 0, last);
-    Array to = resolveBound(n, end, length, step > 0 ? 0 : -1, last);
+    // To onnxruntime, the largest integer is the end in either direction.
+    std::optional<double> known = getSplat(end);
+    Array to = step < 0 && known && (*known == INT32_MAX || *known >= 0x1p63)
+                   ? n.b.extent(-1)
+                   : resolveBound(n, end, length, step > 0 ? 0 : -1, last);
     Array span = max(step > 0 ? to - from : from - to, 0);
     bounds.starts[axis] = n.toExtent(max(from, 0));
     bounds.sizes[axis] = ceilDiv(n.toExtent(span), std::abs(step));

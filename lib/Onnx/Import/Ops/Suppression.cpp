@@ -61,9 +61,10 @@ Array Boxes::clash(View one, View other) const {
 Array Boxes::pickInTurn(int64_t count) const {
   ShapeRef shape = shapeOf(scores);
   Array isLeft = isCandidate;
+  Array ranking = max(scores, std::numeric_limits<float>::lowest());
   SmallVector<Array> picks;
   for (int64_t trip = 0; trip < count; ++trip) {
-    Array best = findExtreme(where(isLeft, scores, -INFINITY), 2,
+    Array best = findExtreme(where(isLeft, ranking, -INFINITY), 2,
                              Reduction::Max, /*last=*/false);
     picks.push_back(where(b.reduce(Reduction::Max, isLeft, 2), best, -1));
     best = b.unreduce(best, shape, 2);

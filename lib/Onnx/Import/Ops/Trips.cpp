@@ -16,7 +16,9 @@ Array onnx_import::getArray(Node &n, Value value) {
 Array onnx_import::pickAt(Node &n, Array x, int64_t axis, Array position) {
   if (std::optional<Shape> known = n.evaluate(position))
     return pick(x, axis, known->front());
-  return n.b.take(x, position, axis);
+  // A device makes the first trip even along an axis that turns out empty.
+  bool mayMiss = n.mustUnroll() && hasCount(shapeOf(x)[axis]);
+  return n.b.take(x, position, axis, mayMiss ? Bounds::Skip : Bounds::Check);
 }
 
 Array onnx_import::flip(Array x) {
@@ -123,7 +125,6 @@ static Results repeatWithRoom(Node &n, Extent trips, ArrayRef<Value> first,
   if (needed > room)
     unsupported("it has {0} steps, and only 1 to {1} are unrolled", needed,
                 kMaxTrips);
-  n.requirePositive(trips, "the count of its steps");
   n.requireAtMost(trips, room, "the count of its steps");
 
   Unrolled unrolled{Results(first)};

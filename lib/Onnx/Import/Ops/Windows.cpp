@@ -54,7 +54,7 @@ Shape Window::slideOver(Node &n, ShapeRef input) {
     }
     Extent room = length + before[axis] + after[axis] - getSpan(axis);
     // A last window that sticks out must start before the input ends.
-    Extent count = n.getFlag("ceil_mode") && autoPad == "NOTSET"
+    Extent count = n.getFlag("ceil_mode")
                        ? min(ceilDiv(room, stride) + 1,
                              ceilDiv(length + before[axis], stride))
                        : floorDiv(room, stride) + 1;
@@ -127,7 +127,7 @@ static Array importConvTranspose(Node &n) {
       continue;
     }
     shape.push_back(given.empty()
-                        ? length * stride
+                        ? min(length * stride, full)
                         : AxesRef(given).take_back(window.rank)[axis]);
     window.setPads(axis, max(full - shape.back(), 0));
   }
@@ -377,11 +377,9 @@ static Array importMaxUnpool(Node &n) {
   if (given.size() != shape.size())
     reject("the output shape is {0}, but must have {1} axes", toString(given),
            shape.size());
-  for (auto [needed, length] : llvm::zip(shape, given))
-    n.requireAtMost(needed, length, "an axis of the unpooled tensor");
-  Array flat = b.scatter(b.splat(0, typeOf(x).withShape(product(shape))), x,
-                         index, {-1}, getAxes(rankOf(x)), Combiner::Assign);
-  return b.pad(b.reshape(flat, shape), given, Shape(shape.size(), 0));
+  return b.reshape(b.scatter(b.splat(0, typeOf(x).withShape(product(given))), x,
+                             index, {-1}, getAxes(rankOf(x)), Combiner::Assign),
+                   given);
 }
 
 void onnx_import::addWindowRules(RuleTable &table) {

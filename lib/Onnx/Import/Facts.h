@@ -5,6 +5,7 @@
 
 #include "headwater/Dialect/Graph/Extent.h"
 
+#include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/DenseSet.h"
 

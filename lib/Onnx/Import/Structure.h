@@ -3,6 +3,7 @@
 #ifndef HEADWATER_LIB_ONNX_IMPORT_STRUCTURE_H
 #define HEADWATER_LIB_ONNX_IMPORT_STRUCTURE_H
 
+#include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringSet.h"
 

@@ -40,31 +40,42 @@ static Value findAffordable(Value count, const llvm::StringMap<int64_t> &sizes,
   return count;
 }
 
+static const Tensor *findInput(BlockArgument argument,
+                               const NamedTensors &batch) {
+  if (getRole(argument) != Role::Input || !isa<ArrayType>(argument.getType()))
+    return nullptr;
+  auto given = batch.find(graph::getName(argument));
+  return given == batch.end() ? nullptr : &given->second;
+}
+
+void headwater::bindBatch(Interpreter &interpreter, Model model,
+                          const NamedTensors &batch) {
+  for (BlockArgument argument : model.getArguments()) {
+    const Tensor *given = findInput(argument, batch);
+    if (!given)
+      continue;
+    auto tensor = convertTensor(*given, getDType(elementTypeOf(argument)),
+                                graph::getName(argument));
+    if (tensor.ok())
+      interpreter.bind(argument, *tensor).IgnoreError();
+  }
+}
+
 bool headwater::findSizes(Model model, const NamedTensors &batch,
                           llvm::StringMap<int64_t> &sizes, double patience) {
   sizes[kRankSymbol] = 0;
   sizes[kRanksSymbol] =
       plan::getAssumedRanks(model.getFunction()->getParentOfType<ModuleOp>());
 
-  Interpreter interpreter;
-  for (BlockArgument argument : model.getArguments()) {
-    if (getRole(argument) != Role::Input || !isa<ArrayType>(argument.getType()))
-      continue;
-    std::string name = graph::getName(argument);
-    auto given = batch.find(name);
-    if (given == batch.end())
-      continue;
-    for (auto [extent, size] :
-         llvm::zip(shapeOf(argument), given->second.getShape()))
-      if (extent.isSymbol())
-        sizes.try_emplace(extent.getAtom()->name, size);
-    // Data that does not fit is the runtime's to report.
-    auto tensor =
-        convertTensor(given->second, getDType(elementTypeOf(argument)), name);
-    if (tensor.ok())
-      interpreter.bind(argument, *tensor).IgnoreError();
-  }
+  for (BlockArgument argument : model.getArguments())
+    if (const Tensor *given = findInput(argument, batch))
+      for (auto [extent, size] :
+           llvm::zip(shapeOf(argument), given->getShape()))
+        if (extent.isSymbol())
+          sizes.try_emplace(extent.getAtom()->name, size);
 
+  Interpreter interpreter;
+  bindBatch(interpreter, model, batch);
   for (ReadExtentOp read : model.getBody().getOps<ReadExtentOp>()) {
     StringRef name = read.getCount().getAtom()->name;
     if (sizes.contains(name))

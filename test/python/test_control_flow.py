@@ -207,9 +207,11 @@ def peaking_at(*steps):
 
 def test_the_first_batch_makes_room_for_twice_its_steps(headwater):
     model, flags = write_model("scan_of_a_length_from_the_data"), ["--batch-size", 1, "--no-shuffle", "--lr", 0]
-    x = peaking_at(69, 139, 0)
+    x = peaking_at(69, 139, 0).astype(np.float32)  # Not the model's type.
     losses = headwater.train("model.onnx", {"x": x}, *flags).column("loss")
-    np.testing.assert_allclose(losses, [evaluate(model, {"x": row[None]})["loss"] for row in x], rtol=1e-6)
+    np.testing.assert_allclose(
+        losses, [evaluate(model, {"x": row[None]})["loss"] for row in x.astype(float)], rtol=1e-6
+    )
 
     np.savez("data.npz", x=peaking_at(69, 140))
     arguments = ["model.onnx", "--data", "data.npz", "-o", "longer.onnx", *flags]

@@ -12,6 +12,13 @@
 
 namespace headwater {
 
+class Interpreter;
+
+/// Binds the inputs that `batch` has, converted as the runtime would. Data that
+/// does not fit is left out, and is the runtime's to report.
+void bindBatch(Interpreter &interpreter, graph::Model model,
+               const NamedTensors &batch);
+
 /// Adds to `sizes` the symbols and counts of `model` that it lacks, as far as
 /// `batch` decides them. A count that would take the interpreter more than
 /// `patience` elements gets its upper bound instead, if it has one. Returns

@@ -2,6 +2,8 @@
 
 #include "Importer.h"
 
+#include "headwater/Interpreter/Example.h"
+
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
@@ -339,11 +341,7 @@ std::optional<int64_t> Node::measure(Extent extent) {
   if (!example)
     return std::nullopt;
   Interpreter interpreter(Dropout::On);
-  for (BlockArgument argument : Model::get(*importer.module).getArguments())
-    if (auto given = example->find(graph::getName(argument));
-        given != example->end() &&
-        !interpreter.bind(argument, given->second).ok())
-      return std::nullopt;
+  bindBatch(interpreter, Model::get(*importer.module), *example);
   absl::StatusOr<Tensor> value = interpreter.evaluate(scalar);
   if (!value.ok())
     return std::nullopt;

@@ -46,13 +46,13 @@ public:
 
   absl::StatusOr<std::vector<Measurement>> profile() override {
     // The host gets a head start, so that no step is charged with its launch.
-    constexpr int64_t headStart = 1 << 20;
+    constexpr int64_t headStart = 1 << 22;
     ABSL_ASSIGN_OR_RETURN(Step pause,
                           context.prepareBuiltin("pause", {1}, headStart));
-    ABSL_RETURN_IF_ERROR(pause.enqueue());
     // Steps that do nothing show what the timing itself takes.
     constexpr size_t idleSteps = 8;
-    std::vector<Step> timed = steps;
+    std::vector<Step> timed = {pause};
+    timed.insert(timed.end(), steps.begin(), steps.end());
     timed.insert(timed.end(), idleSteps, {"", [] { return absl::OkStatus(); }});
     ABSL_ASSIGN_OR_RETURN(std::vector<float> times, context.time(timed));
     float overhead = *std::min_element(times.end() - idleSteps, times.end());
@@ -60,7 +60,7 @@ public:
     std::vector<Measurement> measurements;
     for (size_t i = 0; i < steps.size(); ++i)
       measurements.push_back(
-          {steps[i].library, std::max(times[i] - overhead, 0.0F)});
+          {steps[i].library, std::max(times[i + 1] - overhead, 0.0F)});
     return measurements;
   }
 

@@ -4,6 +4,7 @@ headwater_stage(
   Kernel.cpp
   Pieces.cpp
   Prepare.cpp
+  Reductions.cpp
   SplitBackward.cpp
   Storage.cpp
 )

@@ -3,6 +3,7 @@
 #ifndef HEADWATER_PASSES_FUSE_FUSE_H
 #define HEADWATER_PASSES_FUSE_FUSE_H
 
+#include "headwater/Dialect/Graph/Builder.h"
 #include "headwater/Dialect/Graph/Reshape.h"
 #include "headwater/Dialect/Plan/Locality.h"
 
@@ -21,6 +22,21 @@ struct Options {
 
 /// Rewrites the ops that no single kernel would do well.
 void prepare(mlir::Block &body, const Options &options);
+
+/// The part of `prepare` that rewrites reductions.
+void splitReductions(mlir::Block &body, const Options &options);
+
+/// Calls `rewrite` on the ops that are there at the start. It may erase its op.
+template <typename Op>
+void forEach(mlir::Block &body, llvm::function_ref<void(Op)> rewrite) {
+  llvm::for_each(llvm::to_vector(body.getOps<Op>()), rewrite);
+}
+
+/// Erases an op with one result, for which `value` then stands.
+void replace(mlir::Operation *op, mlir::Value value);
+
+/// Makes a half-precision value float32.
+mlir::Value widen(graph::GraphBuilder &b, mlir::Value value);
 
 /// Whether a kernel can hold the op. Any other op needs its operands in memory.
 bool isFusible(mlir::Operation *op);

@@ -68,6 +68,24 @@ static bool repeatsOverRows(Operation *op) {
              many * countOf(broadcast.getInput()).estimate();
 }
 
+/// How often each element of the operand is read from memory.
+static double countReads(OpOperand &use) {
+  Operation *op = use.getOwner();
+  double ratio = countOf(op->getResult(0)).estimate() /
+                 std::max(countOf(use.get()).estimate(), 1.0);
+  // A gather may read an element many times, and far apart.
+  if (isa<GatherOp>(op) && use.getOperandNumber() == 0)
+    return ratio;
+  // A table that every sample reads in turn, as that of the positions, does not
+  // stay in a processor's own cache. The common one is twice as fast as memory.
+  constexpr double nearBytes = 256 << 10;
+  auto broadcast = dyn_cast<BroadcastOp>(op);
+  bool isTable =
+      broadcast && estimateBytes(use.get()) > nearBytes &&
+      broadcast.getAxes().front() + rankOf(use.get()) == rankOf(broadcast);
+  return isTable ? std::max(ratio / 2, 1.0) : 1;
+}
+
 /// Whether the op picks single elements from long rows. Its users should not
 /// keep those rows alive.
 static bool picksFew(Operation *op) {
@@ -212,10 +230,7 @@ Recipe Chooser::getRecipe(Operation *op) {
   double count = countOf(op->getResult(0)).estimate();
   for (OpOperand &use : op->getOpOperands()) {
     Value operand = use.get();
-    // A gather may read an element many times, and far apart.
-    double times = isa<GatherOp>(op) && use.getOperandNumber() == 0
-                       ? count / std::max(countOf(operand).estimate(), 1.0)
-                       : 1;
+    double times = countReads(use);
     auto read = [&](Value input, double bytes) {
       double element = typeOf(input).withShape({}).getNumBytes().estimate();
       double &most = recipe.inputs[input];

@@ -63,3 +63,14 @@ bool plan::fitsInRegisters(Extent length) {
   constexpr int64_t longest = 8192;
   return length.isConstant() && length.getOffset() <= longest;
 }
+
+unsigned plan::getTileWidth(Extent vectors) {
+  // Tiles that are narrower than a warp are as good, and may leave no thread
+  // idle.
+  constexpr int64_t warp = 32;
+  for (int64_t width : {warp, warp / 2, warp / 4})
+    if (divides(width, vectors))
+      return width;
+  return llvm::PowerOf2Ceil(
+      std::clamp<int64_t>(vectors.getConstant().value_or(warp), 1, warp));
+}

@@ -64,3 +64,25 @@ func.func @a_sum_of_products_with_another_array_does(%x: !graph.array<f32[320, n
   %2 = graph.reduce sum %1 [0, 1] : !each -> <f32[]>
   return %2 : !graph.array<f32[]>
 }
+
+// CHECK-LABEL: func @an_image_of_eight_by_eight_has_parts
+// CHECK:       plan.partial_reduce sum %{{.*}} {axis = 1
+func.func @an_image_of_eight_by_eight_has_parts(%x: !graph.array<f32[n, 64, 320]>) -> !each {
+  %0 = graph.reduce sum %x [1] : <f32[n, 64, 320]> -> !each
+  return %0 : !each
+}
+
+// CHECK-LABEL: func @tiles_of_columns_fill_the_machine_with_few_parts
+// CHECK:       plan.partial_reduce sum {{.*}} -> <f32[22, 3072]>
+func.func @tiles_of_columns_fill_the_machine_with_few_parts(%x: !graph.array<f32[8192, 3072]>) -> !graph.array<f32[3072]> {
+  %0 = graph.reduce sum %x [0] : <f32[8192, 3072]> -> <f32[3072]>
+  return %0 : !graph.array<f32[3072]>
+}
+
+// CHECK-LABEL: func @whole_rows_need_a_part_for_each_processor
+// CHECK:       plan.partial_reduce sum {{.*}} -> <f32[132, 3072]>
+func.func @whole_rows_need_a_part_for_each_processor(%x: !graph.array<f32[8192, 3072]>) -> (!graph.array<f32[3072]>, !graph.array<f32[8192]>) {
+  %0 = graph.reduce sum %x [0] : <f32[8192, 3072]> -> <f32[3072]>
+  %1 = graph.reduce sum %x [1] : <f32[8192, 3072]> -> <f32[8192]>
+  return %0, %1 : !graph.array<f32[3072]>, !graph.array<f32[8192]>
+}

@@ -98,3 +98,18 @@ func.func @a_mask_is_computed_again_from_what_is_read_anyway(%x: !half, %w: !wei
   %6 = graph.mul %5, %x : !half
   return %6 : !half
 }
+
+// CHECK-LABEL: func @a_sum_with_a_table_of_positions_is_stored
+// CHECK:       %[[SUM:.*]]:2 = plan.fusion "loop"
+// CHECK:       %[[PRODUCT:.*]] = plan.matmul %[[SUM]]#1
+// CHECK:       plan.fusion "loop"(%[[SUM]]#0, %[[PRODUCT]])
+!tokens = !graph.array<f32[n, 512, 256]>
+!narrow = !graph.array<bf16[n, 512, 256]>
+func.func @a_sum_with_a_table_of_positions_is_stored(%x: !tokens, %table: !graph.array<f32[512, 256]>, %w: !graph.array<bf16[n, 256, 256]>) -> !tokens {
+  %0 = graph.broadcast %table [1, 2] : <f32[512, 256]> -> !tokens
+  %1 = graph.add %x, %0 : !tokens
+  %2 = graph.cast %1 : !tokens -> !narrow
+  %3 = plan.matmul %2, %w : (!narrow, !graph.array<bf16[n, 256, 256]>) -> !tokens
+  %4 = graph.add %1, %3 : !tokens
+  return %4 : !tokens
+}

@@ -32,6 +32,13 @@ graph::Extent getCommonDivisor(graph::Extent lhs, graph::Extent rhs);
 /// Whether the threads of a GPU's block can hold a row of this length.
 bool fitsInRegisters(graph::Extent length);
 
+/// The threads that each of a GPU's processors runs at once, if they only add
+/// up columns.
+inline constexpr int64_t kResidentThreads = 512;
+
+/// How many of a row's vectors a GPU's block takes, if it only adds up columns.
+unsigned getTileWidth(graph::Extent vectors);
+
 } // namespace headwater::plan
 
 #endif // HEADWATER_DIALECT_PLAN_LOCALITY_H

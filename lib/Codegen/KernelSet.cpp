@@ -3,6 +3,7 @@
 
 #include "KernelSet.h"
 
+#include "headwater/Dialect/Plan/Steps.h"
 #include "headwater/Runtime/DiskCache.h"
 
 #include "llvm/Support/FileSystem.h"
@@ -61,7 +62,8 @@ FailureOr<KernelSet::Call> KernelSet::emit(plan::FusionOp fusion) {
     if (earlier.getSchedule() == fusion.getSchedule() &&
         earlier.getSpace() == fusion.getSpace() &&
         (!machine.isGpu ||
-         findStreamedInputs(earlier) == findStreamedInputs(fusion)) &&
+         findStreamedArrays(earlier) == findStreamedArrays(fusion)) &&
+        plan::isGrouped(earlier) == plan::isGrouped(fusion) &&
         Equivalence::isRegionEquivalentTo(&earlier->getRegion(0),
                                           &fusion->getRegion(0),
                                           Equivalence::IgnoreLocations))
@@ -85,6 +87,8 @@ FailureOr<KernelSet::Call> KernelSet::emitAnew(plan::FusionOp fusion) {
   // Without locations, the text holds nothing that a user wrote.
   std::string text = fmt::format("// {} threads, {} bytes of shared memory\n",
                                  body.threads, body.sharedBytes);
+  if (body.residents > 0)
+    text += fmt::format("// {} blocks on a processor\n", body.residents);
   llvm::raw_string_ostream os(text);
   module->print(os, OpPrintingFlags()
                         .assumeVerified()
@@ -94,7 +98,7 @@ FailureOr<KernelSet::Call> KernelSet::emitAnew(plan::FusionOp fusion) {
   auto [known, isNew] = bodyNumbers.try_emplace(text, bodies.size());
   if (isNew)
     bodies.push_back({fusion.getSchedule().str(), known->first(), body.threads,
-                      body.sharedBytes});
+                      body.sharedBytes, body.residents});
   return Call{known->second, body.threads, std::move(kernel->launch)};
 }
 
@@ -113,6 +117,7 @@ uint32_t KernelSet::getKernel(ArrayRef<unsigned> numbers, bool isGroup,
   KernelSource &source = sources.emplace_back();
   source.isGroup = isGroup;
   source.writesState = writesState;
+  source.residents = isGroup ? 0 : bodies[numbers.front()].residents;
   for (unsigned number : numbers) {
     source.bodies.push_back(bodies[number].text.str());
     source.threads = bodies[number].threads;

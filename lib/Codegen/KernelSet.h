@@ -42,7 +42,7 @@ private:
   struct Body {
     std::string schedule;
     llvm::StringRef text;
-    unsigned threads, sharedBytes;
+    unsigned threads, sharedBytes, residents;
   };
 
   mlir::FailureOr<Call> emitAnew(plan::FusionOp fusion);

@@ -41,6 +41,8 @@ struct KernelBody {
   unsigned threads = 1;
   /// The size of the memory at `shared`, which a block's threads share.
   unsigned sharedBytes = 0;
+  /// If not zero, a GPU's processor must have registers for this many blocks.
+  unsigned residents = 0;
 };
 
 /// What one launch of a kernel is given.
@@ -56,13 +58,13 @@ struct EmittedKernel {
   KernelLaunch launch;
 };
 
-/// The inputs that a GPU need not keep cached: the kernel reads them once, and
-/// the kernels just after it do not.
-llvm::SmallBitVector findStreamedInputs(plan::FusionOp fusion);
+/// The arrays that a GPU should not keep cached, since they are not read again
+/// soon or would displace one that is. The inputs come first, then the results.
+llvm::SmallBitVector findStreamedArrays(plan::FusionOp fusion);
 
 /// Adds the function for `fusion` to `module`. Fusions that stream the same
-/// inputs, and differ only in what is passed as extents, give equivalent
-/// functions.
+/// arrays, are all grouped or all not, and differ only in what is passed as
+/// extents, give equivalent functions.
 mlir::FailureOr<EmittedKernel> emitKernel(plan::FusionOp fusion,
                                           const Machine &machine,
                                           mlir::ModuleOp module);

@@ -35,6 +35,8 @@ struct KernelSource {
   unsigned sharedBytes = 0;
   bool isGroup = false;
   bool writesState = false;
+  /// As in KernelBody.
+  unsigned residents = 0;
 };
 
 /// Host images must be mapped on this boundary.

@@ -106,6 +106,8 @@ void EntryBuilder::declare(ArrayRef<Type *> wordTypes) {
     entry->setCallingConv(CallingConv::PTX_Kernel);
     entry->setConvergent();
     entry->addFnAttr("nvvm.maxntid", std::to_string(source.threads));
+    if (source.residents > 0)
+      entry->addFnAttr("nvvm.minctasm", std::to_string(source.residents));
   } else {
     entry->addFnAttr("tune-cpu", "generic");
   }
@@ -299,6 +301,9 @@ static Value *expandForCuda(IRBuilder<> &b, StringRef hook, CallInst *call) {
                        "@p nanosleep.u32 0; }",
                        "r", /*hasSideEffects=*/true),
         call->getArgOperand(0));
+  if (hook == kPartialBarrier)
+    return b.CreateIntrinsic(Intrinsic::nvvm_barrier_cta_sync_aligned_count,
+                             {call->getArgOperand(0), call->getArgOperand(1)});
   if (hook == kBarrier)
     return b.CreateIntrinsic(Intrinsic::nvvm_barrier_cta_sync_aligned_all,
                              {b.getInt32(0)});
@@ -315,13 +320,15 @@ static Value *expandForEmulation(IRBuilder<> &b, StringRef hook,
     return b.CreateIntrinsic(Intrinsic::donothing, {});
   Value *block = call->getFunction()->getArg(1);
   SmallVector<Value *> arguments = {block};
-  append_range(arguments, call->args());
   SmallVector<Type *> types = {b.getPtrTy()};
-  append_range(types, call->getFunctionType()->params());
-  Value *callee =
-      loadField(b, b.getPtrTy(), block,
-                hook == kBarrier ? offsetof(EmulatedBlock, barrier)
-                                 : offsetof(EmulatedBlock, shuffleXor));
+  bool isShuffle = hook == kShuffleXor;
+  if (isShuffle) {
+    append_range(arguments, call->args());
+    append_range(types, call->getFunctionType()->params());
+  }
+  Value *callee = loadField(b, b.getPtrTy(), block,
+                            isShuffle ? offsetof(EmulatedBlock, shuffleXor)
+                                      : offsetof(EmulatedBlock, barrier));
   return b.CreateCall(FunctionType::get(call->getType(), types, false), callee,
                       arguments);
 }
@@ -330,7 +337,8 @@ void headwater::codegen::defineHooks(Function &entry,
                                      const CodeTarget &target) {
   if (target.kind == Kind::Cpu)
     return;
-  for (StringRef hook : {kThreadId, kBarrier, kShuffleXor, kAwait}) {
+  for (StringRef hook :
+       {kThreadId, kBarrier, kPartialBarrier, kShuffleXor, kAwait}) {
     Function *declaration = entry.getParent()->getFunction(hook);
     if (!declaration)
       continue;

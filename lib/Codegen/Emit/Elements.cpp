@@ -15,7 +15,7 @@ Elements::Elements(plan::FusionOp fusion, const Machine &machine,
     : fusion(fusion), machine(machine),
       b(module, fusion.getNumOperands() + fusion.getNumResults(),
         machine.isGpu),
-      indices(b), streamed(findStreamedInputs(fusion)) {}
+      indices(b), streamed(findStreamedArrays(fusion)) {}
 
 EmittedKernel Elements::finish(Extent blocks, unsigned threads) {
   KernelLaunch launch{blocks, llvm::to_vector(b.getArguments())};
@@ -76,6 +76,19 @@ Reg Elements::getByLane(Type type, const Index &position,
     return {where(isHere, element, vector[0])};
   };
   return b.loop(b.get(0), b.get(position.lanes), b.get(1), start, fill)[0];
+}
+
+void Elements::store(unsigned result, const Index &position, Reg value) {
+  llvm::SaveAndRestore caching(b.caching);
+  if (machine.isGpu && streamed[fusion.getNumOperands() + result])
+    b.caching = Caching::Stream;
+  b.store(getOutput(result, position), value);
+}
+
+Index Elements::passOffset(Extent offset) {
+  unsigned unit = std::min(Index{offset}.getAlignment(), 8U);
+  Reg units = b.getArgument(floorDiv(offset, unit));
+  return indices.define(units, Extent::kMaxSymbol) * unit;
 }
 
 Reg Elements::getByLane(Value value, const Index &position) {
@@ -185,13 +198,22 @@ Reg Elements::compute(Operation *op, const Index &position) {
 //===----------------------------------------------------------------------===//
 
 Reg Elements::accumulate(Reduction kind, Type type, Extent length,
-                         unsigned lanes, function_ref<Reg(const Index &)> get) {
+                         unsigned lanes, unsigned unroll,
+                         function_ref<Reg(const Index &)> get) {
   Reducer reducer(b, kind, type, isLongSum(length));
   auto step = [&](Reg counter, ArrayRef<Reg> state) {
-    return reducer.add(state, get(indices.define(counter, length)));
+    Regs items = {get(indices.define(counter, length))};
+    for (unsigned i : llvm::seq(1U, unroll)) {
+      Reg next = counter + i;
+      items.push_back(b.branch(
+          next < b.get(length),
+          [&] { return get(indices.define(next, length)); },
+          [&] { return reducer.getNeutral(); }));
+    }
+    return reducer.add(state, items);
   };
-  return reducer.finish(
-      b.loop(b.get(0), b.get(length), b.get(1), reducer.start(lanes), step));
+  return reducer.finish(b.loop(b.get(0), b.get(length), b.get(int64_t{unroll}),
+                               reducer.start(lanes), step));
 }
 
 std::optional<Index> Elements::locate(ReduceOp op, const Index &kept,
@@ -216,8 +238,13 @@ Reg Elements::compute(ReduceOp op, const Index &position) {
   }
   if (!locate(op, position, {}))
     return {};
+  // A GPU's thread loads several parts of a sum at once. With a constant count,
+  // its compiler sees to that.
+  constexpr int64_t fewParts = 32;
+  bool addsParts = machine.isGpu && isa<BlockArgument>(op.getInput()) &&
+                   !length.isConstant() && isProvablyAtMost(length, fewParts);
   return accumulate(op.getKind(), elementTypeOf(op), length, position.lanes,
-                    [&](const Index &step) {
+                    addsParts ? 8 : 1, [&](const Index &step) {
                       return get(op.getInput(), *locate(op, position, step));
                     });
 }
@@ -256,5 +283,5 @@ Reg Elements::compute(MatMulOp op, const Index &position) {
   if (product(summed) == 0)
     return b.constant(int64_t{0}, elementTypeOf(op));
   return accumulate(Reduction::Sum, elementTypeOf(op), product(summed),
-                    position.lanes, multiply);
+                    position.lanes, /*unroll=*/1, multiply);
 }

@@ -31,6 +31,10 @@ public:
 
   mlir::OperandRange getResults() const;
   Place getOutput(unsigned result, const Index &position);
+  void store(unsigned result, const Index &position, Reg value);
+
+  /// Makes an argument of an offset, and keeps what is known of its alignment.
+  Index passOffset(Extent offset);
 
   /// Where a gather reads or a scatter writes.
   struct Target {
@@ -85,7 +89,8 @@ private:
   Reg getRemapped(mlir::Operation *op, const Index &position,
                   llvm::ArrayRef<Extent> strides, Extent offset = 0);
   Reg accumulate(graph::Reduction kind, mlir::Type type, Extent length,
-                 unsigned lanes, llvm::function_ref<Reg(const Index &)> get);
+                 unsigned lanes, unsigned unroll,
+                 llvm::function_ref<Reg(const Index &)> get);
 
   /// The coordinates `start`, `start + step`, ... along an axis.
   struct Window {

@@ -552,6 +552,12 @@ Reg KernelBuilder::getThread() {
 
 void KernelBuilder::barrier() { call(kBarrier, {}, {}); }
 
+void KernelBuilder::barrier(Reg group, unsigned threads) {
+  call(kPartialBarrier, {},
+       {convert(group + 1, getI32Type()).value,
+        constant(int64_t{threads}, getI32Type()).value});
+}
+
 Reg KernelBuilder::shuffleXor(Reg input, unsigned mask) {
   if (input.getLanes() > 1)
     return pack(llvm::map_to_vector(

@@ -147,6 +147,8 @@ public:
   // What a GPU has.
   Reg getThread();
   void barrier();
+  /// Waits only for the `threads` that are in the same `group`, of at most 15.
+  void barrier(Reg group, unsigned threads);
   /// The value of the lane whose number differs by the bits of `mask`.
   Reg shuffleXor(Reg input, unsigned mask);
   mlir::Value allocateShared(mlir::Type elementType, unsigned count);

@@ -33,28 +33,62 @@ struct Lines {
 };
 } // namespace
 
-/// The sum of `own` over the threads before this one.
-static Reg sumThreadsBefore(KernelBuilder &b, const Reducer &reducer, Reg own,
-                            unsigned threads) {
-  Reg thread = b.getThread(), before = reducer.start(1)[0];
+/// The sums of `own` over the lanes before this one, and over the whole warp.
+static std::pair<Reg, Reg> scanWarp(const Reducer &reducer, Reg own, Reg lane) {
+  Reg before = reducer.start(1)[0];
   auto add = [&](Reg lhs, Reg rhs) { return reducer.merge(lhs, rhs)[0]; };
   for (unsigned mask = 1; mask < kWarp; mask *= 2) {
-    Reg other = b.shuffleXor(own, mask);
-    before = where(equal(thread & mask, 0), before, add(before, other));
+    Reg other = own.builder->shuffleXor(own, mask);
+    before = where(equal(lane & mask, 0), before, add(before, other));
     own = add(own, other);
   }
-  if (threads == kWarp)
-    return before;
-  Type type = own.getType();
-  Value totals = b.allocateShared(type, threads / kWarp);
-  Reg warp = thread >> 5;
-  b.when(equal(thread & (kWarp - 1), 0),
-         [&] { b.store({totals, type, warp}, own); });
+  return {before, own};
+}
+
+/// A block has a line, and each warp a piece of it, which it reads twice: for
+/// its sum, and to scan it from the sum of the pieces before.
+static EmittedKernel scanByBlocks(Elements &elements, CumSumOp op, Lines &lines,
+                                  const Reducer &reducer) {
+  KernelBuilder &b = elements.b;
+  unsigned warps = lines.count == 1 || lines.length.estimate() > 4096 ? 32 : 4;
+  lines.enter(b.getBlock());
+  Reg thread = b.getThread(), warp = quotient(thread, b.get(kWarp));
+  Reg lane = thread & (kWarp - 1), length = b.get(lines.length);
+  Reg piece = b.get(ceilDiv(lines.length, warps * kWarp) * kWarp);
+  Reg begin = warp * piece, end = smaller(begin + piece, length);
+  Reg zero = reducer.start(1)[0];
+  auto add = [&](Reg lhs, Reg rhs) { return reducer.merge(lhs, rhs)[0]; };
+  auto locate = [&](Reg i) {
+    return lines.at(op.getReverse() ? length - 1 - i : i);
+  };
+  auto addElement = [&](Reg i, ArrayRef<Reg> sum) {
+    return reducer.add(sum, elements.get(op.getInput(), locate(i)));
+  };
+
+  Reg own = b.loop(begin + lane, end, b.get(kWarp), zero, addElement)[0];
+  Reg total = scanWarp(reducer, own, lane).second;
+  Value totals = b.allocateShared(total.getType(), warps);
+  b.when(equal(lane, 0),
+         [&] { b.store({totals, total.getType(), warp}, total); });
   b.barrier();
-  return b.loop(b.get(0), warp, b.get(1), before,
-                [&](Reg i, ArrayRef<Reg> sum) {
-                  return Regs{add(sum[0], b.load({totals, type, i}))};
-                })[0];
+  Reg earlier = b.branch(
+      lane < warp, [&] { return b.load({totals, total.getType(), lane}); },
+      [&] { return zero; });
+
+  auto scanNext = [&](Reg first, ArrayRef<Reg> carry) {
+    Reg i = first + lane, exists = i < end;
+    Reg element =
+        b.updateIf(exists, zero, [&] { return addElement(i, zero); })[0];
+    auto [before, all] = scanWarp(reducer, element, lane);
+    b.when(exists, [&] {
+      elements.store(0, locate(i),
+                     reducer.finish(add(carry[0], add(before, element))));
+    });
+    return Regs{add(carry[0], all)};
+  };
+  b.loop(begin, end, b.get(kWarp), scanWarp(reducer, earlier, lane).second,
+         scanNext);
+  return elements.finish(lines.count, warps * kWarp);
 }
 
 EmittedKernel codegen::emitScan(Elements &elements) {
@@ -64,40 +98,27 @@ EmittedKernel codegen::emitScan(Elements &elements) {
   bool isGpu = elements.machine.isGpu;
   Reducer reducer(b, Reduction::Sum, elementTypeOf(op),
                   !isGpu && isLongSum(lines.length));
-  Reg length = b.get(lines.length);
-  auto scan = [&](Reg begin, Reg end, ArrayRef<Reg> sum, bool stores) {
-    return b.loop(begin, end, b.get(1), sum, [&](Reg i, ArrayRef<Reg> before) {
-      Index position = lines.at(op.getReverse() ? length - 1 - i : i);
-      Regs next = reducer.add(before, elements.get(op.getInput(), position));
-      if (stores)
-        b.store(elements.getOutput(0, position), reducer.finish(next));
-      return next;
-    });
-  };
+  if (isGpu && lines.length.estimate() >= kWarp &&
+      lines.inner.estimate() < kWarp)
+    return scanByBlocks(elements, op, lines, reducer);
 
   // Where lines are short or lie side by side, each has one thread.
-  if (!isGpu || lines.length.estimate() < kWarp ||
-      lines.inner.estimate() >= kWarp) {
-    unsigned threads = isGpu ? 128 : 1, perBlock = isGpu ? threads : 16;
-    Reg first = b.getBlock() * perBlock;
-    b.loop(isGpu ? first + b.getThread() : first,
-           smaller(first + perBlock, b.get(lines.count)), b.get(threads),
-           [&](Reg line) {
-             lines.enter(line);
-             scan(b.get(0), length, reducer.start(1), /*stores=*/true);
-           });
-    return elements.finish(ceilDiv(lines.count, perBlock), threads);
-  }
-
-  // Otherwise a block has a line, and each thread a piece of it.
-  unsigned threads =
-      lines.count == 1 || lines.length.estimate() > 4096 ? 1024 : 128;
-  lines.enter(b.getBlock());
-  Reg piece = b.get(ceilDiv(lines.length, threads));
-  Reg begin = b.getThread() * piece, end = smaller(begin + piece, length);
-  Reg own = scan(begin, end, reducer.start(1), /*stores=*/false)[0];
-  scan(begin, end, sumThreadsBefore(b, reducer, own, threads), /*stores=*/true);
-  return elements.finish(lines.count, threads);
+  Reg length = b.get(lines.length);
+  auto scanNext = [&](Reg i, ArrayRef<Reg> before) {
+    Index position = lines.at(op.getReverse() ? length - 1 - i : i);
+    Regs next = reducer.add(before, elements.get(op.getInput(), position));
+    elements.store(0, position, reducer.finish(next));
+    return next;
+  };
+  unsigned threads = isGpu ? 128 : 1, perBlock = isGpu ? threads : 16;
+  Reg first = b.getBlock() * perBlock;
+  b.loop(isGpu ? first + b.getThread() : first,
+         smaller(first + perBlock, b.get(lines.count)), b.get(threads),
+         [&](Reg line) {
+           lines.enter(line);
+           b.loop(b.get(0), length, b.get(1), reducer.start(1), scanNext);
+         });
+  return elements.finish(ceilDiv(lines.count, perBlock), threads);
 }
 
 /// NaN sorts above every number.

@@ -4,18 +4,22 @@
 
 #include "Sweep.h"
 
+#include "headwater/Dialect/Plan/Steps.h"
+
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::codegen;
 using namespace headwater::graph;
 
 static constexpr unsigned kGpuThreads = 256;
+/// Of a GPU's thread.
+static constexpr unsigned kMostVectors = 4;
 
 /// Each thread takes several vectors once there are blocks enough to fill a
 /// GPU.
 static Extent countVectorsPerThread(Extent vectors) {
-  constexpr int64_t fullGpu = 1056, most = 4;
-  return max(min(ceilDiv(vectors, kGpuThreads * fullGpu), most), 1);
+  constexpr int64_t fullGpu = 1056;
+  return max(min(ceilDiv(vectors, kGpuThreads * fullGpu), kMostVectors), 1);
 }
 
 namespace {
@@ -95,6 +99,18 @@ static bool isMostlyInOrder(plan::FusionOp fusion, Extent count) {
          });
 }
 
+/// Whether each vector of a long range takes one load from one large array.
+/// That is too little for a thread to have in flight.
+static bool loadsLittle(plan::FusionOp fusion, Extent count) {
+  constexpr double manyElements = 1 << 22;
+  Block &body = *fusion.getBody();
+  return count.estimate() >= manyElements && !plan::isGrouped(fusion) &&
+         llvm::count_if(body.getArguments(), isLarge) == 1 &&
+         llvm::none_of(body,
+                       llvm::IsaPred<TransposeOp, PadOp, SliceOp, ConcatOp,
+                                     GatherOp, ReduceOp, MatMulOp>);
+}
+
 static unsigned chooseGpuLanes(Elements &elements, const LaneLimits &limits,
                                Extent count) {
   // A few elements with much work each are better spread over more threads.
@@ -146,7 +162,11 @@ EmittedKernel codegen::emitLoop(Elements &elements) {
   count = floorDiv(count, period.steps);
   Extent vectors = floorDiv(count, lanes);
   auto perCpuBlock = std::max<int64_t>(kCpuBlock / limits.getWork(), lanes);
-  Extent perGpuBlock = kGpuThreads * countVectorsPerThread(vectors);
+  bool unrolls =
+      isGpu && (stored.empty() ||
+                (partial.empty() && loadsLittle(elements.fusion, count)));
+  Extent perGpuBlock =
+      kGpuThreads * (unrolls ? kMostVectors : countVectorsPerThread(vectors));
   Extent blocks = isGpu ? ceilDiv(ceilDiv(count, lanes), perGpuBlock)
                         : ceilDiv(count, perCpuBlock);
   if (!partial.empty())
@@ -156,15 +176,15 @@ EmittedKernel codegen::emitLoop(Elements &elements) {
   Reg thread = isGpu ? b.getThread() : b.get(0);
   Reg first = b.getBlock() * team.members + thread;
   Reg all = b.getArgument(blocks * team.members);
-  Sweep sweep{vectors, lanes, first, b.getArgument(vectors), all};
+  Sweep sweep{vectors, lanes,
+              first,   b.getArgument(vectors),
+              all,     unrolls ? kMostVectors : 1};
   Sweep tail{count, 1, sweep.end * lanes + first, b.getArgument(count), all};
   if (!isGpu) {
     Reg share = quotient(sweep.end + all - 1, all);
     sweep.begin = first * share;
     sweep.end = smaller(sweep.begin + share, sweep.end);
     sweep.step = b.get(1);
-  } else if (stored.empty()) {
-    sweep.unroll = 4;
   } else if (partial.empty()) {
     // Memory is visited from its start, where a sum of columns has just ended.
     Reg share = b.getArgument(perGpuBlock), start = b.getBlock() * share;

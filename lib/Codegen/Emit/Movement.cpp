@@ -1,6 +1,7 @@
 // Elements of the ops that move data: each is its input at another position.
 
 #include "Elements.h"
+#include "headwater/Dialect/Plan/Steps.h"
 #include "headwater/Runtime/KernelAbi.h"
 
 using namespace mlir;
@@ -55,8 +56,17 @@ Reg Elements::compute(SliceOp op, const Index &position) {
     forward.push_back(stride * std::max<int64_t>(step, 0));
     backward.push_back(stride * std::max<int64_t>(-step, 0));
   }
-  if (llvm::all_of(op.getSteps(), [](int64_t step) { return step > 0; }))
-    return getRemapped(op, position, forward, offset);
+  if (llvm::all_of(op.getSteps(), [](int64_t step) { return step > 0; })) {
+    Value array = op.getInput();
+    while (auto reshape = array.getDefiningOp<ReshapeOp>())
+      array = reshape.getInput();
+    if (!isa<BlockArgument>(array) || !plan::isGrouped(fusion))
+      return getRemapped(op, position, forward, offset);
+    // The members of a group that read pieces of an array share a function.
+    std::optional<Index> source = indices.remap(position, shapeOf(op), forward);
+    return source ? get(array, indices.add(*source, passOffset(offset)))
+                  : Reg();
+  }
 
   // An index has no negative parts, so the difference is a variable of its own.
   if (position.lanes > 1)

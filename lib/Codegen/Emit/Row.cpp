@@ -234,7 +234,7 @@ Regs RowEmitter::emitRow(const Slot &row, ArrayRef<Reg> columnState) {
   if (isGpu && hasReductions() &&
       ((readsAhead && !elementResults.empty()) ||
        (isShared && !partialResults.empty())))
-    b.barrier();
+    team.meet(thread);
   if (elementResults.empty() && partialResults.empty())
     return {};
 

@@ -48,9 +48,15 @@ private:
   getPlainLoads(const Slot &row);
   Slot getBundle(Reg first);
   llvm::SmallVector<Slot> getRows(const Slot &taken);
+  /// Whether an op of this kind gives an element for each that the kernel
+  /// visits.
   template <typename Op>
-  bool readsThrough() const;
+  bool readsThrough() const {
+    return llvm::any_of(elements.fusion.getBody()->getOps<Op>(),
+                        [&](Op op) { return countOf(op) == rows * length; });
+  }
   int64_t countBundlesAtOnce() const;
+  llvm::SmallVector<mlir::BlockArgument> findSampleTerms() const;
   int64_t countLargeBytes() const;
   int64_t countNearVectors(unsigned unroll) const;
   Regs sumColumnsOnGpu(Reg first, Reg step);

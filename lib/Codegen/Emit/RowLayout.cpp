@@ -93,12 +93,7 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
   }
   if (!hasReductions()) {
     // Columns do not meet, so a block takes a tile of them.
-    team.members = roundUpToTeam(
-        std::min<int64_t>(vectors.getConstant().value_or(kWarp), kWarp));
-    // Narrower tiles are as good, and may leave no thread idle.
-    for (unsigned narrow : {kWarp / 4, kWarp / 2, kWarp})
-      if (plan::divides(narrow, vectors))
-        team.members = narrow;
+    team.members = plan::getTileWidth(vectors);
     // Few blocks need more threads each.
     constexpr double fewBlocks = 300;
     bool isFew =
@@ -123,6 +118,10 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
   }
   // There are few blocks where each leaves a part, so they are larger.
   unsigned threads = partialResults.empty() ? 128 : 384;
+  // Drawing masks takes long and few registers, so a fourth group pays.
+  if (!partialResults.empty() && team.members == 128 &&
+      slots * lanes <= kHeldElements && readsThrough<RandomMaskOp>())
+    threads = 512;
   team.groups = std::max(threads / team.members, 1U);
   return slots;
 }

@@ -25,7 +25,7 @@ void RowEmitter::storeGpuPart(ArrayRef<Reg> state, const Index &part,
     return llvm::divideCeil(sum.getType().getIntOrFloatBitWidth(), 8U);
   };
   // The sums go through in rounds, each in a cell that the widest fills.
-  constexpr unsigned mostBytes = 16384;
+  constexpr unsigned mostBytes = 32768;
   unsigned threads = team.getThreads(), width = team.members * lanes;
   unsigned cell = threads * lanes *
                   *llvm::max_element(llvm::map_to_vector(state, getBytes));
@@ -92,11 +92,16 @@ SmallVector<Slot> RowEmitter::getRows(const Slot &taken) {
   });
 }
 
-/// Whether an op of this kind gives an element for each that the kernel visits.
-template <typename Op>
-bool RowEmitter::readsThrough() const {
-  return llvm::any_of(elements.fusion.getBody()->getOps<Op>(),
-                      [&](Op op) { return countOf(op) == rows * length; });
+/// The inputs with a row for each of several samples, which a kernel that only
+/// sums over all samples has to load anew with each row.
+SmallVector<BlockArgument> RowEmitter::findSampleTerms() const {
+  if (batches != 1 || hasReductions() || !elementResults.empty())
+    return {};
+  return llvm::filter_to_vector(
+      elements.fusion.getBody()->getArguments(), [&](BlockArgument input) {
+        return !isLarge(input) && countOf(input) != length &&
+               plan::divides(length, countOf(input));
+      });
 }
 
 /// How many bundles a thread takes in one iteration, so that enough loads are
@@ -116,17 +121,18 @@ int64_t RowEmitter::countBundlesAtOnce() const {
                    partialResults.size() <= (hasViews ? 1 : 3);
     return bytes <= fewBytes && hasRoom ? 2 : 1;
   }
-  if (!body.getOps<GatherOp>().empty() || readsThrough<SliceOp>())
-    return 1;
+  // Very long rows have many short blocks.
+  bool isLong = !plan::fitsInRegisters(length),
+       onlySums = elementResults.empty();
+  if (!body.getOps<GatherOp>().empty())
+    return isLong && onlySums && arrays == 1 ? 4 : 1;
   // A thread reads only one piece.
   if (readsThrough<ConcatOp>())
-    return 2;
-  // Each sample has few blocks, and very long rows have many short ones.
-  int64_t loads = !elementResults.empty()         ? 4
-                  : batches != 1                  ? 8
-                  : plan::fitsInRegisters(length) ? 4
-                                                  : 2;
-  return std::max<int64_t>(loads / arrays, 1);
+    return onlySums && !isLong ? 4 : 2;
+  int64_t loads = !onlySums ? 4 : (isLong ? 2 : 6);
+  int64_t most = readsThrough<SliceOp>() ? 2 : 4;
+  return std::clamp<int64_t>(loads / (arrays + std::ssize(findSampleTerms())),
+                             1, most);
 }
 
 /// Takes a group through its bundles, and returns the sums of their columns.
@@ -141,6 +147,8 @@ Regs RowEmitter::sumColumnsOnGpu(Reg first, Reg step) {
   for (BlockArgument input : elements.fusion.getBody()->getArguments())
     if (countOf(input) == rows || isLarge(input) || gathered.contains(input))
       slow.push_back(input.getArgNumber());
+  for (BlockArgument input : findSampleTerms())
+    slow.push_back(input.getArgNumber());
   // To only add up what they gather, threads are many and take few rows each.
   bool loadsAhead = held.size() * lanes <= kMostHeldElements &&
                     (hasReductions() || gathered.empty());
@@ -207,5 +215,10 @@ EmittedKernel RowEmitter::emitForGpu() {
                                b.get(parts * team.groups));
   storeGpuPart(state, elements.indices.define(block, batches * parts) * length,
                (first - member) * lanes);
-  return elements.finish(batches * parts * tiles, team.getThreads());
+  EmittedKernel kernel =
+      elements.finish(batches * parts * tiles, team.getThreads());
+  // There are as many parts as let all blocks run at once.
+  if (!hasReductions() && plan::fitsInRegisters(length))
+    kernel.body.residents = plan::kResidentThreads / team.getThreads();
+  return kernel;
 }

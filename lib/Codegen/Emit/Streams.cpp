@@ -1,4 +1,4 @@
-// Chooses the inputs that pass through a GPU's caches without staying. Any
+// Chooses the arrays that pass through a GPU's caches without staying. Any
 // other read makes room for itself, and so has to wait until the results of the
 // kernels before it are written back.
 
@@ -56,14 +56,55 @@ static DenseSet<Value> findReadSoon(FusionOp fusion) {
   return read;
 }
 
-llvm::SmallBitVector codegen::findStreamedInputs(FusionOp fusion) {
+/// Whether the result overflows the cache, and a scatter then needs only a few
+/// rows of it. The scatter's updates may stay cached instead.
+static bool awaitsScatter(Value result) {
+  constexpr int64_t cacheBytes = 48 << 20;
+  return isProvablyLess(cacheBytes, typeOf(result).getNumBytes()) &&
+         llvm::all_of(result.getUsers(), [](Operation *user) {
+           auto next = dyn_cast<FusionOp>(user);
+           return next && next.getSchedule() == plan::kScatter;
+         });
+}
+
+static bool onlySumsColumns(FusionOp fusion) {
+  return fusion.getSchedule() == plan::kRow &&
+         llvm::all_of(fusion.getBody()->getTerminator()->getOperands(),
+                      [](Value result) {
+                        return result.getDefiningOp<plan::PartialReduceOp>();
+                      });
+}
+
+static bool isWrittenBefore(Value lhs, Value rhs) {
+  Operation *first = getStorage(lhs).getDefiningOp();
+  Operation *second = getStorage(rhs).getDefiningOp();
+  return second && (!first || first->isBeforeInBlock(second));
+}
+
+llvm::SmallBitVector codegen::findStreamedArrays(FusionOp fusion) {
   DenseSet<Value> shared = findAbove(
       fusion, [&](OpOperand &use) { return sharesLines(fusion, use); });
   DenseSet<Value> readSoon = findReadSoon(fusion);
-  llvm::SmallBitVector streamed(fusion.getNumOperands());
+  unsigned inputs = fusion.getNumOperands();
+  llvm::SmallBitVector streamed(inputs + fusion.getNumResults());
+  SmallVector<unsigned> kept;
   for (auto [i, array, input] :
-       llvm::enumerate(fusion.getInputs(), fusion.getBody()->getArguments()))
-    streamed[i] = isLarge(input) && !shared.contains(input) &&
-                  !readSoon.contains(getStorage(array));
+       llvm::enumerate(fusion.getInputs(), fusion.getBody()->getArguments())) {
+    if (!isLarge(input) || shared.contains(input))
+      continue;
+    streamed[i] = true;
+    if (readSoon.contains(getStorage(array)))
+      kept.push_back(i);
+  }
+  // Arrays that are summed together would push each other out, so only the one
+  // that is likeliest to be cached already stays.
+  if (kept.size() > 1 && onlySumsColumns(fusion))
+    kept = {*llvm::max_element(kept, [&](unsigned lhs, unsigned rhs) {
+      return isWrittenBefore(fusion.getOperand(lhs), fusion.getOperand(rhs));
+    })};
+  for (unsigned i : kept)
+    streamed[i] = false;
+  for (OpResult result : fusion->getResults())
+    streamed[inputs + result.getResultNumber()] = awaitsScatter(result);
   return streamed;
 }

@@ -68,6 +68,18 @@ Reg Team::getGroup(Reg thread) const {
                        : quotient(thread, thread.like(members));
 }
 
+void Team::meet(Reg thread) const {
+  // Groups that do not wait for each other fill each other's pauses. Small
+  // blocks have neighbours for that, and a processor has too few barriers for
+  // them all.
+  constexpr unsigned smallBlock = 256;
+  if (groups > 1 && members > kWarp && !isInterleaved &&
+      getThreads() > smallBlock)
+    thread.builder->barrier(getGroup(thread), members);
+  else
+    thread.builder->barrier();
+}
+
 /// Stores a part of a join. Its offset is an argument, so that equal parts
 /// share a function.
 static void storePart(Elements &elements, unsigned result, plan::PlaceOp op,
@@ -83,12 +95,8 @@ static void storePart(Elements &elements, unsigned result, plan::PlaceOp op,
                 element);
     return;
   }
-  unsigned unit = std::min(Index{op.getOffset()}.getAlignment(), 8U);
-  Index offset =
-      indices.define(elements.b.getArgument(floorDiv(op.getOffset(), unit)),
-                     Extent::kMaxSymbol);
-  elements.b.store(
-      elements.getOutput(result, indices.add(*target, offset * unit)), value);
+  Index offset = elements.passOffset(op.getOffset());
+  elements.store(result, indices.add(*target, offset), value);
 }
 
 void codegen::storeResults(Elements &elements, ArrayRef<unsigned> results,
@@ -100,7 +108,7 @@ void codegen::storeResults(Elements &elements, ArrayRef<unsigned> results,
   auto store = [&](unsigned result, const Slot &slot, Reg value) {
     if (auto op = elements.getResults()[result].getDefiningOp<plan::PlaceOp>())
       return storePart(elements, result, op, slot.position, value);
-    elements.b.store(elements.getOutput(result, slot.position), value);
+    elements.store(result, slot.position, value);
   };
   Regs values;
   for (const Slot &slot : slots)
@@ -208,7 +216,7 @@ Regs Reductions::share(Regs state, const Team &team, Reg thread) const {
       b.store(place, part);
     }
   });
-  b.barrier();
+  team.meet(thread);
   auto read = [&](Reg warp) {
     Regs parts;
     for (Place &place : places) {

@@ -51,6 +51,8 @@ struct Team {
   unsigned getThreads() const { return members * groups; }
   Reg getMember(Reg thread) const;
   Reg getGroup(Reg thread) const;
+  /// Waits for the other members of the thread's group.
+  void meet(Reg thread) const;
 };
 
 /// Reductions that run side by side. Their states are laid end to end.

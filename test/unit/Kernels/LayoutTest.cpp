@@ -71,3 +71,37 @@ TEST_P(KernelTest, ColumnsOfSeveralTypesShareOneKernel) {
   // And one to finish each.
   EXPECT_EQ(countKernels(), 5U);
 }
+
+TEST_P(KernelTest, ASumOverAllSamplesLoadsEachOnesTerms) {
+  Array x = b.cast(input({m, 9, 192}, bf16), f32);
+  Array term =
+      b.broadcast(b.cast(input({m, 192}, bf16), f32), shapeOf(x), {0, 2});
+  Array y = b.cast(input({m, 9, 192}, bf16), f32) * term;
+  check({b.sum(y, {0, 1}), b.sum(y * x, {0, 1})}, {{{"m", 1}}, {{"m", 200}}});
+}
+
+TEST_P(KernelTest, AThreadAddsUpAnyCountOfParts) {
+  Values results;
+  for (Reduction kind : {Reduction::Sum, Reduction::Product, Reduction::Max,
+                         Reduction::Min, Reduction::LogSumExp})
+    results.push_back(b.reduce(
+        kind, stored(b.sliceAxis(input({m, 20, 12}), 1, 0, min(n, 20))), 1));
+  results.push_back(input({n}));
+  check(results,
+        {{{"m", 3}, {"n", 1}}, {{"m", 1}, {"n", 8}}, {{"m", 2}, {"n", 19}}});
+}
+
+TEST_P(KernelTest, SeveralVectorsAreLoadedBeforeAnyIsOverwritten) {
+  Array x = stored(input({m, n, 300}, bf16));
+  check({stored(x * x + 1)}, {{{"m", 1}, {"n", 1}}, {{"m", 3}, {"n", 23}}});
+}
+
+TEST_P(KernelTest, WarpsScanPiecesOfALongLine) {
+  Array x = stored(input({m, n}, i32, -9, 9)), flat = b.reshape(x, m * n);
+  Array special = given({1, INFINITY, 2, -INFINITY, 3}, f32);
+  check(
+      {b.make<CumSumOp>(x, 1, true), b.make<CumSumOp>(flat, 0, false),
+       b.make<CumSumOp>(input({n}, f16, 0, 1), 0, true),
+       b.make<CumSumOp>(b.pad(special, {100}, {30}), 0, false)},
+      {{{"m", 1}, {"n", 32}}, {{"m", 3}, {"n", 129}}, {{"m", 2}, {"n", 2500}}});
+}

@@ -67,21 +67,26 @@ function(headwater_device name)
   add_dependencies(HeadwaterDevices headwater-${name})
 endfunction()
 
-# headwater_ptx(<source>.cu <user>.cpp)
+# headwater_ptx(<source>.cu <user>.cpp [ARCH <gpu>])
 #
 # Compiles <source>.ptx, which <user>.cpp includes with #embed.
 function(headwater_ptx source user)
+  cmake_parse_arguments(PARSE_ARGV 2 ARG "" "ARCH" "")
+  set(target --cuda-gpu-arch=sm_80 --cuda-feature=+ptx78)
+  if(ARG_ARCH)
+    set(target --cuda-gpu-arch=${ARG_ARCH} --cuda-feature=+ptx83)
+  endif()
   cmake_path(GET source STEM stem)
   add_custom_command(OUTPUT ${stem}.ptx
     COMMAND ${CMAKE_CXX_COMPILER} -x cuda --cuda-device-only -nocudainc
-      -nocudalib --cuda-gpu-arch=sm_80 --cuda-feature=+ptx78
-      -Wno-unknown-cuda-version -std=c++20 -O2 -Wall
+      -nocudalib ${target} -Wno-unknown-cuda-version -std=c++20 -O2 -Wall
       -I${PROJECT_SOURCE_DIR}/include -MD -MF ${stem}.d
       -S ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${stem}.ptx
     DEPENDS ${source}
     DEPFILE ${stem}.d)
+  set_property(SOURCE ${user} APPEND PROPERTY
+    OBJECT_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/${stem}.ptx)
   set_source_files_properties(${user} PROPERTIES
-    OBJECT_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/${stem}.ptx
     COMPILE_OPTIONS "--embed-dir=${CMAKE_CURRENT_BINARY_DIR};-Wno-c23-extensions")
 endfunction()
 

@@ -104,7 +104,7 @@ def test_sgd_step_changes_every_weight_by_its_gradient(headwater, device, zoo, n
     assert_step_was_the_gradient(read_weights(model), result.weights, expected, TOLERANCES[precision])
     if (device, precision) == ("cuda", "bf16"):
         for direction in ("forward", "backward"):
-            assert re.search(rf"attention cuDNN.*{direction}", result.stdout)
+            assert re.search(rf"attention (cuDNN|tiled).*{direction}", result.stdout)
 
 
 @every_export

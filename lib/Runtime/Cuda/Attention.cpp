@@ -88,7 +88,7 @@ AttentionPlanner::buildPlans(std::span<const BoundCommand> commands) {
   for (const BoundCommand &command : commands) {
     const auto *op = std::get_if<BoundAttention>(&command);
     if (!op || !findObstacle(*op).empty() || !hasUsableLayout(*op) ||
-        ShortAttention::suits(*op))
+        ShortAttention::suits(*op) || tiledAttention.suits(*op))
       continue;
     CudnnAttention graph = describeForCudnn(*op, context.isDeterministic);
     graphs.try_emplace(getKey(graph), graph);
@@ -215,6 +215,13 @@ static AttentionParameters getParameters(const BoundAttention &op) {
           .biasSizes = {biasBatch, biasHeads, biasQueries}};
 }
 
+absl::StatusOr<Step> AttentionPlanner::prepareTiled(const BoundAttention &op) {
+  ABSL_ASSIGN_OR_RETURN(std::vector<Step> steps,
+                        tiledAttention.prepare(getParameters(op)));
+  ABSL_RETURN_IF_ERROR(addGapClearing(op, steps));
+  return joinSteps("tiled", std::move(steps));
+}
+
 absl::StatusOr<Step>
 AttentionPlanner::prepareFallback(const BoundAttention &op,
                                   std::string_view reason) {
@@ -256,6 +263,8 @@ absl::StatusOr<Step> AttentionPlanner::prepare(const BoundAttention &op) {
     return prepareFallback(op, obstacle);
   if (hasUsableLayout(op) && ShortAttention::suits(op))
     return shortAttention.prepare(getParameters(op));
+  if (hasUsableLayout(op) && tiledAttention.suits(op))
+    return prepareTiled(op);
 
   std::string refusal = "its gradients' rows are not aligned to 16 bytes";
   if (hasUsableLayout(op)) {

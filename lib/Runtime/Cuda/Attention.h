@@ -1,5 +1,5 @@
-// Attention through cuDNN, through kernels for short sequences, or through slow
-// kernels where neither can be used.
+// Attention through cuDNN, through kernels for the cases where that is slow, or
+// through simple ones where neither can be used.
 
 #ifndef HEADWATER_LIB_RUNTIME_CUDA_ATTENTION_H
 #define HEADWATER_LIB_RUNTIME_CUDA_ATTENTION_H
@@ -8,6 +8,7 @@
 #include "Context.h"
 #include "CudnnPlan.h"
 #include "ShortAttention.h"
+#include "TiledAttention.h"
 
 namespace headwater::cuda {
 
@@ -32,6 +33,7 @@ private:
   absl::StatusOr<Step> prepareCudnn(const BoundAttention &op,
                                     const CudnnAttention &graph,
                                     std::shared_ptr<CudnnPlan> plan);
+  absl::StatusOr<Step> prepareTiled(const BoundAttention &op);
   absl::StatusOr<Step> prepareFallback(const BoundAttention &op,
                                        std::string_view reason);
   absl::Status addGapClearing(const BoundAttention &op,
@@ -39,6 +41,7 @@ private:
 
   Context &context;
   ShortAttention shortAttention{context};
+  TiledAttention tiledAttention{context};
   const Cudnn *cudnn = nullptr;
   Owned<cudnnHandle_t> handle;
   /// An error is the reason for which cuDNN refused.

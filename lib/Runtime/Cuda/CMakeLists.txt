@@ -30,6 +30,8 @@ endforeach()
 
 headwater_ptx(Kernels.cu Context.cpp)
 headwater_ptx(ShortAttention.cu ShortAttention.cpp)
+headwater_ptx(TiledForward.cu TiledAttention.cpp ARCH sm_90a)
+headwater_ptx(TiledBackward.cu TiledAttention.cpp ARCH sm_90a)
 headwater_device(cuda
   Attention.cpp
   AttentionGraph.cpp
@@ -45,6 +47,7 @@ headwater_device(cuda
   NcclChannel.cpp
   Prefetcher.cpp
   ShortAttention.cpp
+  TiledAttention.cpp
   LINK absl::strings ${CMAKE_DL_LIBS})
 target_include_directories(headwater-cuda SYSTEM PRIVATE ${includes})
 # Optimizing the frontend doubles its compile time, and it only runs in set-up.

@@ -36,6 +36,8 @@ absl::StatusOr<Gpu> Gpu::find(int number) {
       &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu.device);
   driver.cuDeviceGetAttribute(
       &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu.device);
+  driver.cuDeviceGetAttribute(
+      &gpu.processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu.device);
   driver.cuDeviceTotalMem(&bytes, gpu.device);
   gpu.name = name.data();
   gpu.architecture = major * 10 + minor;
@@ -157,7 +159,7 @@ absl::StatusOr<CUfunction> Context::getFunction(const Owned<CUmodule> &module,
 
 absl::Status Context::launch(CUfunction function, Grid grid, uint32_t threads,
                              std::span<const std::byte> parameters,
-                             bool startEarly) const {
+                             bool startEarly, uint32_t sharedBytes) const {
   if (grid.x > std::numeric_limits<int32_t>::max())
     return absl::InvalidArgumentError(
         fmt::format("a kernel needs {} blocks, more than a GPU can launch\n"
@@ -179,6 +181,7 @@ absl::Status Context::launch(CUfunction function, Grid grid, uint32_t threads,
                                   .blockDimX = threads,
                                   .blockDimY = 1,
                                   .blockDimZ = 1,
+                                  .sharedMemBytes = sharedBytes,
                                   .hStream = getStream(),
                                   .attrs = &early,
                                   .numAttrs = startEarly};

@@ -19,6 +19,7 @@ struct Gpu {
   /// 90 for sm_90.
   int architecture = 0;
   int64_t memoryBytes = 0;
+  int processors = 0;
 
   /// Counts through the visible GPUs, and round again.
   static absl::StatusOr<Gpu> find(int number = 0);
@@ -71,7 +72,7 @@ public:
   /// A kernel that itself waits for the one before it may `startEarly`.
   absl::Status launch(CUfunction function, Grid grid, uint32_t threads,
                       std::span<const std::byte> parameters,
-                      bool startEarly = false) const;
+                      bool startEarly = false, uint32_t sharedBytes = 0) const;
 
   /// Prepares a launch of one of Kernels.cu.
   template <typename Parameters>

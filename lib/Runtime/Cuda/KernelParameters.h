@@ -121,6 +121,51 @@ struct GroupSumParameters {
   Operand target;
 };
 
+/// The rows and columns of a tile in TiledAttention.cuh. A block has two groups
+/// of threads, each with a tile.
+inline constexpr int kTile = 64, kTiledThreads = 256;
+inline constexpr int kTileBytes = kTile * kTile * sizeof(uint16_t);
+
+/// In the order in which a group's threads hold them.
+struct FloatTile {
+  float elements[kTile * kTile];
+};
+
+/// What the backward pass keeps of a tile of queries.
+struct TileNotes {
+  /// For each two queries: their log-sum-exps in base 2, and then the means of
+  /// their weights' gradients. All are negated.
+  float statistics[2 * kTile];
+  /// The sums so far.
+  FloatTile queryGrad;
+};
+
+/// The tiles of keys that the forward pass has room for.
+inline constexpr int kKeyStages = 3;
+
+/// A block's shared memory.
+inline constexpr int kForwardSharedBytes = (2 + 2 * kKeyStages) * kTileBytes;
+inline constexpr int kBackwardSharedBytes =
+    12 * kTileBytes + 2 * sizeof(TileNotes::statistics);
+
+/// Dropout compares 15 random bits with a threshold.
+inline constexpr int kDropoutLevels = 1 << 15;
+
+struct TiledAttentionParameters {
+  AttentionParameters attention;
+  /// The levels below this one are dropped.
+  uint32_t threshold;
+  /// The share of the others.
+  float keptShare;
+  /// Of the longest sequence.
+  uint32_t queryTiles, keyTiles;
+  /// TileNotes[heads, notesPerHead], for the backward pass.
+  uint64_t notes;
+  int64_t notesPerHead;
+  /// Optional: FloatTile[the bias's heads, queryTiles, keyTiles].
+  uint64_t biasTiles, biasGradTiles;
+};
+
 } // namespace headwater::cuda
 
 #endif // HEADWATER_LIB_RUNTIME_CUDA_KERNELPARAMETERS_H

@@ -8,6 +8,8 @@
 
 #define KERNEL extern "C" __attribute__((global)) void
 #define DEVICE static inline __attribute__((device, always_inline))
+#define MEMBER __attribute__((device, always_inline))
+#define INLINED __attribute__((always_inline))
 
 namespace headwater::cuda {
 
@@ -16,6 +18,11 @@ inline constexpr float kInfinity = __builtin_inff();
 /// A row of an operand.
 struct Row {
   int64_t batch, head, position;
+};
+
+/// The rows that one sequence takes up.
+struct Range {
+  int64_t begin, length;
 };
 
 DEVICE int64_t getThread() {
@@ -61,6 +68,30 @@ DEVICE float load(const Operand &operand, Row row, int64_t element) {
 DEVICE Row getRow(int64_t index, int64_t heads, int64_t positions) {
   return {index / positions / heads, index / positions % heads,
           index % positions};
+}
+
+DEVICE int64_t clamp(int64_t value, int64_t low, int64_t high) {
+  return value < low ? low : (value > high ? high : value);
+}
+
+/// Bad starts and lengths are clamped, so that no access is out of bounds.
+DEVICE Range getRange(const Sequences &s, bool ofKeys, int64_t batch) {
+  Range range = {0, ofKeys ? s.keyLength : s.queryLength};
+  if (uint64_t starts = ofKeys ? s.keyStarts : s.queryStarts) {
+    int64_t capacity = ofKeys ? s.keyCapacity : s.queryCapacity;
+    range.begin = clamp(at<int32_t>(starts, batch), 0, capacity);
+    int64_t end = clamp(at<int32_t>(starts, batch + 1), range.begin, capacity);
+    range.length = clamp(end - range.begin, 0, range.length);
+  }
+  if (ofKeys && s.keyLengths)
+    range.length = clamp(at<int32_t>(s.keyLengths, batch), 0, range.length);
+  return range;
+}
+
+DEVICE float &getLogSumExp(const AttentionParameters &p, Row head, int query) {
+  return at<float>(p.logSumExp, (head.batch * p.queryHeads + head.head) *
+                                        p.sequences.queryLength +
+                                    query);
 }
 
 } // namespace headwater::cuda

@@ -8,17 +8,6 @@
 using namespace headwater;
 using namespace headwater::cuda;
 
-namespace {
-/// The rows that one sequence takes up.
-struct Range {
-  int64_t begin, length;
-};
-} // namespace
-
-DEVICE int64_t clamp(int64_t value, int64_t low, int64_t high) {
-  return value < low ? low : (value > high ? high : value);
-}
-
 KERNEL setToBiasAndAddend(const EpilogueParameters p) {
   Row element = getRow(getThread(), p.rows, p.columns);
   if (element.batch >= p.batch)
@@ -58,20 +47,6 @@ KERNEL convolve(const ConvolutionParameters p) {
 //===----------------------------------------------------------------------===//
 // Sequences
 //===----------------------------------------------------------------------===//
-
-/// Bad starts and lengths are clamped, so that no access is out of bounds.
-DEVICE Range getRange(const Sequences &s, bool ofKeys, int64_t batch) {
-  Range range = {0, ofKeys ? s.keyLength : s.queryLength};
-  if (uint64_t starts = ofKeys ? s.keyStarts : s.queryStarts) {
-    int64_t capacity = ofKeys ? s.keyCapacity : s.queryCapacity;
-    range.begin = clamp(at<int32_t>(starts, batch), 0, capacity);
-    int64_t end = clamp(at<int32_t>(starts, batch + 1), range.begin, capacity);
-    range.length = clamp(end - range.begin, 0, range.length);
-  }
-  if (ofKeys && s.keyLengths)
-    range.length = clamp(at<int32_t>(s.keyLengths, batch), 0, range.length);
-  return range;
-}
 
 /// Keeps the stream busy.
 KERNEL pause(int64_t cycles) {

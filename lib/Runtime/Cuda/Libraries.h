@@ -23,6 +23,7 @@
   X(cuEventDestroy)                                                            \
   X(cuEventElapsedTime)                                                        \
   X(cuEventRecord)                                                             \
+  X(cuFuncSetAttribute)                                                        \
   X(cuGetErrorString)                                                          \
   X(cuGraphDestroy)                                                            \
   X(cuGraphExecDestroy)                                                        \

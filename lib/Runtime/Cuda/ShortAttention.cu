@@ -2,9 +2,7 @@
 // of one sequence. Each of its four warps has 16 queries, and all their scores
 // in registers.
 
-#include "KernelSupport.cuh"
-
-#include <type_traits>
+#include "Strips.cuh"
 
 using namespace headwater;
 using namespace headwater::cuda;
@@ -17,28 +15,9 @@ struct alignas(16) Tile {
   uint16_t rows[kShortLength][kShortLength + 8];
 };
 
-/// Halves as tensor cores take them: four squares of 8 x 8, of which each
-/// thread has two adjacent elements.
-struct Squares {
-  uint32_t pairs[4];
-};
-
-/// A warp's 16 rows of floats. Of each 8 columns, a thread has two in an upper
-/// row, and then the same two in the row 8 below.
-template <int Columns>
-struct Strip {
-  float parts[Columns / 8][4] = {};
-};
 using Scores = Strip<kShortLength>;
 
-template <FloatType Type>
-using Half = std::conditional_t<Type == FloatType::BF16, __bf16, _Float16>;
 } // namespace
-
-DEVICE int getLane() { return __nvvm_read_ptx_sreg_tid_x() % kWarpSize; }
-DEVICE int getFirstRow() {
-  return __nvvm_read_ptx_sreg_tid_x() / kWarpSize * 16;
-}
 
 /// In bytes, from a tile's first element.
 DEVICE uint32_t getDistance(int row, int column) {
@@ -52,53 +31,9 @@ DEVICE uint32_t locate(const Tile &tile, int row, int column) {
          getDistance(row, column);
 }
 
-/// Where a thread's element `i` of a part lies.
-DEVICE int getRowOf(int i) { return getFirstRow() + getLane() / 4 + i / 2 * 8; }
-DEVICE int getColumnOf(int part, int i) {
-  return 8 * part + getLane() % 4 * 2 + i % 2;
-}
-
-/// Calls `body` with each part and element that a thread has of a strip.
-template <int Columns, typename Body>
-DEVICE void forEachElement(Body body) {
-#pragma unroll
-  for (int part = 0; part < Columns / 8; ++part)
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      body(part, i);
-}
-
-/// Combines the values of the four threads that share a row.
-template <typename Combine>
-DEVICE float shareInRow(float value, Combine combine) {
-#pragma unroll
-  for (int mask = 1; mask < 4; mask *= 2)
-    value = combine(value,
-                    __nvvm_shfl_sync_bfly_f32(~0U, value, mask, kWarpSize - 1));
-  return value;
-}
-
-DEVICE float sumRow(float value) {
-  return shareInRow(value, [](float x, float y) { return x + y; });
-}
-
 //===----------------------------------------------------------------------===//
 // Tensor cores
 //===----------------------------------------------------------------------===//
-
-template <FloatType Type>
-DEVICE uint32_t pack(const float *pair) {
-  uint32_t both;
-  if constexpr (Type == FloatType::BF16)
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
-        : "=r"(both)
-        : "f"(pair[1]), "f"(pair[0]));
-  else
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;"
-        : "=r"(both)
-        : "f"(pair[1]), "f"(pair[0]));
-  return both;
-}
 
 /// The 16 x 16 elements from a row and a column on. The second square lies
 /// below the first if `GoesDown`, and otherwise beside it.
@@ -179,12 +114,8 @@ DEVICE Strip<Size> mixRows(const Tile &tile, GetWeights getWeights) {
 /// weights . tile
 template <FloatType Type, int Size>
 DEVICE Strip<Size> mix(const Scores &weights, const Tile &tile) {
-  return mixRows<Type, Size>(tile, [&](int k) {
-    const float *first = weights.parts[k / 8],
-                *second = weights.parts[k / 8 + 1];
-    return Squares{{pack<Type>(first), pack<Type>(first + 2),
-                    pack<Type>(second), pack<Type>(second + 2)}};
-  });
+  return mixRows<Type, Size>(
+      tile, [&](int k) { return packSquares<Type>(weights, k); });
 }
 
 /// The warp's rows of weights^T . tile
@@ -266,12 +197,6 @@ DEVICE Row getFirstHead(const AttentionParameters &p) {
   return {block / heads, block % heads, 0};
 }
 
-DEVICE float &getLogSumExp(const AttentionParameters &p, Row head, int query) {
-  return at<float>(p.logSumExp, (head.batch * p.queryHeads + head.head) *
-                                        p.sequences.queryLength +
-                                    query);
-}
-
 /// Calls `body` with each of a thread's scores that exists, and with its place
 /// in an operand like the bias.
 template <typename Element, typename Body>
@@ -334,8 +259,7 @@ DEVICE void attend(const AttentionParameters &p) {
     largest[i / 2] = __builtin_fmaxf(largest[i / 2], scores.parts[part][i]);
   });
   for (float &each : largest)
-    each = shareInRow(each,
-                      [](float x, float y) { return __builtin_fmaxf(x, y); });
+    each = findLargestInRow(each);
   forEachElement<kShortLength>([&](int part, int i) {
     total[i / 2] += scores.parts[part][i] =
         exp(scores.parts[part][i] - largest[i / 2]);

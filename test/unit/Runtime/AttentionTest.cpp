@@ -35,6 +35,8 @@ struct Case {
   bool fallback = false;
   /// Whether it is expected to use its kernels for short sequences instead.
   bool isShort = false;
+  /// Whether Hopper is expected to use its tiled kernels instead.
+  bool isTiled = false;
 };
 
 std::ostream &operator<<(std::ostream &stream, const Case &c) {
@@ -148,6 +150,7 @@ class AttentionTest : public testing::TestWithParam<std::tuple<Target, Case>> {
 };
 class AttentionSizesTest : public AttentionTest {};
 class AttentionDropoutTest : public AttentionTest {};
+class AttentionMaskTest : public AttentionTest {};
 class ReferenceAttentionTest : public testing::TestWithParam<Case> {};
 } // namespace
 
@@ -261,6 +264,11 @@ static void expectLibrary(const LibraryCalls &calls, Target target,
     return;
   if (c.fallback)
     EXPECT_THAT(calls.getProfileNames(), HasSubstr("fallback"));
+  else if (c.isTiled &&
+           std::ranges::count(probeDevice(target)->features, "sm_90") > 0)
+    EXPECT_THAT(calls.getProfileNames(),
+                testing::AllOf(HasSubstr("tiled attention backward"),
+                               Not(HasSubstr("cuDNN"))));
   else if (c.isShort)
     EXPECT_THAT(calls.getProfileNames(),
                 testing::AllOf(HasSubstr("short attention backward"),
@@ -321,16 +329,18 @@ static const std::vector<Case> kCases = {
   {.name = "BiasGradOverBoth", .queries = 16, .keys = 16, .bias = "q", .biasGrad = true},
   {.name = "BiasGradOverQueries", .queries = 16, .keys = 16, .bias = "b", .biasGrad = true, .fallback = true},
   {.name = "BiasGradFloat32", .queries = 16, .keys = 16, .bias = "hq", .biasGrad = true, .biasType = DType::F32, .fallback = true},
-  {.name = "Packed", .fused = true, .queryStarts = {0, 13, 14, 20}},
-  {.name = "PackedLong", .heads = 2, .keyHeads = 2, .queries = 200, .keys = 200, .size = 64, .fused = true, .queryStarts = {0, 140, 143, 210}},
-  {.name = "PackedEmpty", .batch = 4, .queryStarts = {0, 0, 9, 9, 9}},
-  {.name = "PackedAllEmpty", .queryStarts = {0, 0, 0, 0}},
-  {.name = "PackedCross", .queries = 7, .queryStarts = {0, 7, 14, 16}, .keyStarts = {0, 3, 16, 20}},
-  {.name = "PackedOneSided", .queryStarts = {0, 7, 7, 16}, .keyStarts = {0, 0, 9, 20}},
+  {.name = "Packed", .fused = true, .queryStarts = {0, 13, 14, 20}, .isTiled = true},
+  {.name = "PackedLong", .heads = 2, .keyHeads = 2, .queries = 200, .keys = 200, .size = 64, .fused = true, .queryStarts = {0, 140, 143, 210}, .isTiled = true},
+  {.name = "PackedEmpty", .batch = 4, .queryStarts = {0, 0, 9, 9, 9}, .isTiled = true},
+  {.name = "PackedAllEmpty", .queryStarts = {0, 0, 0, 0}, .isTiled = true},
+  {.name = "PackedCross", .queries = 7, .queryStarts = {0, 7, 14, 16}, .keyStarts = {0, 3, 16, 20}, .isTiled = true},
+  {.name = "PackedOneSided", .queryStarts = {0, 7, 7, 16}, .keyStarts = {0, 0, 9, 20}, .isTiled = true},
   {.name = "PackedGroupedCausal", .keyHeads = 2, .causal = true, .queryStarts = {0, 13, 14, 20}},
   {.name = "PackedAlibi", .causal = true, .alibi = true, .queryStarts = {0, 13, 14, 20}},
-  {.name = "PackedBias", .queries = 16, .keys = 16, .bias = "hq", .queryStarts = {0, 13, 14, 20}},
-  {.name = "PackedBiasGrad", .queries = 16, .keys = 16, .bias = "hq", .biasGrad = true, .queryStarts = {0, 13, 14, 20}},
+  {.name = "PackedBias", .queries = 16, .keys = 16, .bias = "hq", .queryStarts = {0, 13, 14, 20}, .isTiled = true},
+  {.name = "PackedBiasGrad", .queries = 16, .keys = 16, .bias = "hq", .biasGrad = true, .queryStarts = {0, 13, 14, 20}, .isTiled = true},
+  {.name = "PackedWide", .heads = 2, .keyHeads = 2, .queries = 140, .keys = 140, .size = 72, .bias = "hq", .biasGrad = true, .queryStarts = {0, 140, 143, 210}},
+  {.name = "PackedWiderValues", .queries = 130, .keys = 130, .size = 24, .valueSize = 56, .dtype = DType::F16, .causal = true, .queryStarts = {0, 130, 130, 195}, .isTiled = true},
   {.name = "Short", .batch = 65, .isShort = true},
   {.name = "ShortWindows", .batch = 43, .heads = 3, .keyHeads = 3, .queries = 49, .keys = 49, .size = 32, .fused = true, .bias = "bhq", .biasGrad = true, .isShort = true},
   {.name = "ShortSharedBias", .batch = 301, .queries = 9, .keys = 5, .bias = "hq", .biasGrad = true, .isShort = true},
@@ -374,6 +384,7 @@ static const std::vector<Case> kSizesCases = {
   {.name = "Plain", .heads = 2, .keyHeads = 2, .size = 16},
   {.name = "Alibi", .heads = 2, .keyHeads = 2, .size = 16, .causal = true, .alibi = true, .fused = true},
   {.name = "BiasGrad", .heads = 2, .keyHeads = 2, .size = 16, .bias = "hq", .biasGrad = true},
+  {.name = "PackedBiasGrad", .heads = 2, .keyHeads = 2, .size = 16, .bias = "hq", .biasGrad = true, .queryStarts = {0}, .isTiled = true},
   {.name = "Packed", .heads = 2, .keyHeads = 1, .size = 16, .causal = true, .queryStarts = {0}},
 };
 // clang-format on
@@ -459,12 +470,12 @@ TEST_P(AttentionDropoutTest, DrawsOneMaskForBothPassesOfACall) {
 
 // clang-format off
 static const std::vector<Case> kDropoutCases = {
-  {.name = "Plain", .size = 64, .dropout = 0.25},
-  {.name = "Small", .size = 8, .causal = true, .dropout = 0.5},
-  {.name = "Medium", .size = 24, .causal = true, .dropout = 0.5},
+  {.name = "Plain", .size = 64, .dropout = 0.25, .isTiled = true},
+  {.name = "Small", .size = 8, .causal = true, .dropout = 0.5, .isTiled = true},
+  {.name = "Medium", .size = 24, .causal = true, .dropout = 0.5, .isTiled = true},
   {.name = "AlibiLengths", .size = 40, .causal = true, .alibi = true, .keyLengths = {40, 9, 25}, .dropout = 0.1},
-  {.name = "BiasGrad", .size = 64, .bias = "hq", .biasGrad = true, .keyLengths = {64, 9, 25}, .dropout = 0.1},
-  {.name = "Packed", .size = 64, .queryStarts = {0, 64, 128, 192}, .dropout = 0.1},
+  {.name = "BiasGrad", .size = 64, .bias = "hq", .biasGrad = true, .keyLengths = {64, 9, 25}, .dropout = 0.1, .isTiled = true},
+  {.name = "Packed", .size = 64, .queryStarts = {0, 64, 128, 192}, .dropout = 0.1, .isTiled = true},
   {.name = "OddHeadSize", .size = 13, .dropout = 0.25, .fallback = true},
 };
 // clang-format on
@@ -472,4 +483,190 @@ static const std::vector<Case> kDropoutCases = {
 INSTANTIATE_TEST_SUITE_P(, AttentionDropoutTest,
                          testing::Combine(allDevices(),
                                           testing::ValuesIn(kDropoutCases)),
+                         getTestName);
+
+namespace {
+/// One head of one sequence, as dense matrices.
+struct HeadView {
+  using Matrix = std::vector<std::vector<double>>;
+
+  int64_t locate(const BoundView &view, bool ofKeys, int64_t row) const {
+    const std::vector<int32_t> &starts =
+        ofKeys && !c.keyStarts.empty() ? c.keyStarts : c.queryStarts;
+    row += starts.empty() ? 0 : starts[batch];
+    return batch * view.strides[0] + head * view.strides[1] +
+           row * view.strides[2];
+  }
+
+  int64_t count(bool ofKeys) const {
+    const std::vector<int32_t> &starts =
+        ofKeys && !c.keyStarts.empty() ? c.keyStarts : c.queryStarts;
+    if (ofKeys && !c.keyLengths.empty())
+      return c.keyLengths[batch];
+    return starts.empty() ? (ofKeys ? c.keys : c.queries)
+                          : starts[batch + 1] - starts[batch];
+  }
+
+  Matrix read(const std::vector<float> &all, const BoundView &view,
+              bool ofKeys) const {
+    Matrix rows;
+    for (int64_t row = 0; row < count(ofKeys); ++row) {
+      auto first = all.begin() + locate(view, ofKeys, row);
+      rows.emplace_back(first, first + c.size);
+    }
+    return rows;
+  }
+
+  const Case &c;
+  int64_t batch, head;
+  /// Whether each query keeps each key.
+  std::vector<std::vector<bool>> mask;
+};
+} // namespace
+
+static double dot(const std::vector<double> &lhs,
+                  const std::vector<double> &rhs) {
+  return std::inner_product(lhs.begin(), lhs.end(), rhs.begin(), 0.0);
+}
+
+static void addScaled(std::vector<double> &sum, double factor,
+                      const std::vector<double> &term) {
+  for (size_t i = 0; i < sum.size(); ++i)
+    sum[i] += factor * term[i];
+}
+
+/// Finds each head's mask, for as many keys at a time as a value has elements:
+/// the values pick out their weights.
+static void findMasks(Session &session, const LibraryCalls &calls,
+                      const BoundAttention &op, std::vector<HeadView> &heads) {
+  for (int64_t first = 0; first < op.keyLength; first += op.valueSize) {
+    Tensor values = unwrap(session.readState("value"));
+    for (const HeadView &head : heads)
+      for (int64_t key = 0; key < head.count(true); ++key)
+        for (int64_t i = 0; i < op.valueSize; ++i)
+          storeElement(op.dtype, getAddress(values),
+                       head.locate(op.value, true, key) + i, key == first + i);
+    ASSERT_TRUE(session.writeState("value", values).ok());
+    session.setCallCount(0);
+    unwrap(session.call(kRunEntry, {}));
+    std::vector<float> result = widen(unwrap(session.readState("result")));
+    for (HeadView &head : heads) {
+      head.mask.resize(head.count(false));
+      for (size_t query = 0; auto &row : head.read(result, op.result, false)) {
+        for (double weight : row)
+          head.mask[query].push_back(weight != 0);
+        ++query;
+      }
+    }
+  }
+  ASSERT_TRUE(session.writeState("value", calls.tensors.at("value")).ok());
+  session.setCallCount(0);
+}
+
+TEST_P(AttentionMaskTest, AllResultsFollowFromOneMask) {
+  auto [target, c] = GetParam();
+  SKIP_WITHOUT(target);
+  LibraryCalls calls(target);
+  Layer layer(calls, c);
+  const BoundAttention &op = layer.backward;
+  calls.add(layer.forward);
+  calls.add(layer.backward);
+  expectLibrary(calls, target, c);
+  std::vector<HeadView> heads;
+  for (int64_t i = 0; i < c.batch * c.heads; ++i)
+    heads.push_back({c, i / c.heads, i % c.heads});
+  std::unique_ptr<Session> session = calls.open();
+  findMasks(*session, calls, op, heads);
+  unwrap(session->call(kRunEntry, {}));
+
+  std::map<std::string, std::vector<float>> all;
+  for (const auto &[name, tensor] : calls.tensors)
+    if (tensor.getDType() != DType::I32)
+      all[name] = widen(unwrap(session->readState(name)));
+  std::vector<double> biasGrad(c.biasGrad ? all["biasGrad"].size() : 0);
+  double visible = 0, dropped = 0;
+  for (const HeadView &head : heads) {
+    HeadView::Matrix queries = head.read(all["query"], op.query, false),
+                     keys = head.read(all["key"], op.key, true),
+                     values = head.read(all["value"], op.value, true),
+                     grads = head.read(all["resultGrad"], op.resultGrad, false);
+    HeadView::Matrix result(queries.size(), std::vector<double>(c.size)),
+        queryGrad = result;
+    HeadView::Matrix keyGrad(keys.size(), std::vector<double>(c.size)),
+        valueGrad = keyGrad;
+    for (size_t q = 0; q < queries.size(); ++q) {
+      int64_t biasRow = head.batch * op.bias.strides[0] +
+                        head.head * op.bias.strides[1] + q * op.bias.strides[2];
+      std::vector<double> weights(c.causal ? std::min(q + 1, keys.size())
+                                           : keys.size()),
+          kept = weights;
+      for (size_t k = 0; k < weights.size(); ++k)
+        weights[k] = std::exp(op.scale * dot(queries[q], keys[k]) +
+                              (c.bias ? all["bias"][biasRow + k] : 0));
+      double total = std::reduce(weights.begin(), weights.end());
+      for (size_t k = 0; k < weights.size(); ++k) {
+        weights[k] /= total;
+        kept[k] = head.mask[q][k] ? weights[k] / (1 - c.dropout) : 0;
+        addScaled(result[q], kept[k], values[k]);
+        addScaled(valueGrad[k], kept[k], grads[q]);
+        ++visible;
+        dropped += !head.mask[q][k];
+      }
+      double mean = dot(grads[q], result[q]);
+      for (size_t k = 0; k < weights.size(); ++k) {
+        double scoreGrad =
+            kept[k] * dot(grads[q], values[k]) - weights[k] * mean;
+        addScaled(queryGrad[q], op.scale * scoreGrad, keys[k]);
+        addScaled(keyGrad[k], op.scale * scoreGrad, queries[q]);
+        if (c.biasGrad)
+          biasGrad[biasRow + k] += scoreGrad;
+      }
+    }
+    auto expectRows = [&](const char *name, const BoundView &view, bool ofKeys,
+                          const HeadView::Matrix &expected) {
+      HeadView::Matrix errors = head.read(all[name], view, ofKeys);
+      double worst = 0, largest = 1;
+      for (size_t row = 0; row < errors.size(); ++row) {
+        addScaled(errors[row], -1, expected[row]);
+        // NaN stays.
+        double error = dot(errors[row], errors[row]);
+        worst = error > worst || std::isnan(error) ? error : worst;
+        largest = std::max(largest, dot(expected[row], expected[row]));
+      }
+      EXPECT_LT(std::sqrt(worst / largest), 2e-2)
+          << name << " of sequence " << head.batch << ", head " << head.head;
+    };
+    expectRows("result", op.result, false, result);
+    expectRows("queryGrad", op.queryGrad, false, queryGrad);
+    expectRows("keyGrad", op.keyGrad, true, keyGrad);
+    expectRows("valueGrad", op.valueGrad, true, valueGrad);
+  }
+  if (c.biasGrad)
+    EXPECT_THAT(
+        all["biasGrad"],
+        Pointwise(FloatNear(2e-2 * std::ranges::max(biasGrad)),
+                  std::vector<float>(biasGrad.begin(), biasGrad.end())));
+  EXPECT_NEAR(dropped / visible, c.dropout, 2 / std::sqrt(visible));
+}
+
+// clang-format off
+static const std::vector<Case> kMaskCases = {
+  {.name = "Long", .batch = 1, .heads = 2, .keyHeads = 2, .queries = 300, .keys = 300, .size = 64, .dropout = 0.1, .isTiled = true},
+  {.name = "Causal", .batch = 2, .heads = 1, .keyHeads = 1, .queries = 270, .keys = 270, .size = 40, .causal = true, .headsFirst = true, .dropout = 0.5, .isTiled = true},
+  {.name = "FewerQueriesCausal", .batch = 1, .heads = 1, .keyHeads = 1, .queries = 70, .keys = 290, .size = 64, .causal = true, .dropout = 0.2, .isTiled = true},
+  {.name = "HalfLengths", .heads = 2, .keyHeads = 2, .queries = 33, .keys = 140, .size = 16, .dtype = DType::F16, .keyLengths = {140, 1, 65}, .dropout = 0.25, .isTiled = true},
+  {.name = "PackedCross", .heads = 2, .keyHeads = 2, .queries = 160, .keys = 200, .size = 64, .queryStarts = {0, 129, 130, 290}, .keyStarts = {0, 64, 264, 271}, .dropout = 0.1, .isTiled = true},
+  {.name = "PackedOneSided", .heads = 1, .keyHeads = 1, .queries = 70, .keys = 70, .size = 32, .queryStarts = {0, 70, 70, 99}, .keyStarts = {0, 0, 66, 100}, .dropout = 0.1, .isTiled = true},
+  {.name = "MostDropped", .heads = 1, .keyHeads = 1, .queries = 65, .keys = 128, .size = 64, .dropout = 0.9, .isTiled = true},
+  {.name = "BiasGradPacked", .heads = 2, .keyHeads = 2, .queries = 141, .keys = 141, .size = 64, .bias = "hq", .biasGrad = true, .queryStarts = {0, 141, 144, 240}, .dropout = 0.1, .isTiled = true},
+  {.name = "BiasGradCausal", .batch = 2, .heads = 2, .keyHeads = 2, .queries = 200, .keys = 130, .size = 64, .dtype = DType::F16, .causal = true, .bias = "q", .biasGrad = true, .biasType = DType::F16, .dropout = 0.1, .isTiled = true},
+  {.name = "Bias", .batch = 1, .heads = 2, .keyHeads = 2, .queries = 40, .keys = 150, .size = 32, .bias = "bhq", .dropout = 0.1, .isTiled = true},
+  {.name = "BiasOfEachSequence", .batch = 2, .heads = 1, .keyHeads = 1, .queries = 80, .keys = 80, .size = 64, .bias = "bhq", .dropout = 0.1},
+  {.name = "WideHeads", .batch = 1, .heads = 2, .keyHeads = 2, .queries = 150, .keys = 150, .size = 128, .dropout = 0.1},
+};
+// clang-format on
+
+INSTANTIATE_TEST_SUITE_P(, AttentionMaskTest,
+                         testing::Combine(allDevices(),
+                                          testing::ValuesIn(kMaskCases)),
                          getTestName);

@@ -1,0 +1,142 @@
+// Chooses and launches the kernels of TiledForward.cu and TiledBackward.cu.
+
+#include "TiledAttention.h"
+
+#include "AttentionGraph.h"
+
+#include <absl/status/status_macros.h>
+
+#include <cmath>
+
+using namespace headwater;
+using namespace headwater::cuda;
+
+static constexpr char kForwardPtx[] = {
+#embed "TiledForward.ptx"
+};
+static constexpr char kBackwardPtx[] = {
+#embed "TiledBackward.ptx"
+};
+
+static int64_t countTiles(int64_t rows) { return (rows + kTile - 1) / kTile; }
+static int64_t countPairs(int64_t tiles) { return (tiles + 1) / 2; }
+
+/// Whether the batch shares the bias, and its tiles stay cached.
+static bool suitsBias(const BoundAttention &op) {
+  constexpr int64_t mostTiles = (32 << 20) / sizeof(FloatTile);
+  auto [batch, heads, queries] = getBiasSizes(op);
+  return op.biasType == op.dtype && batch == 1 &&
+         heads * countTiles(op.queryLength) * countTiles(op.keyLength) <=
+             mostTiles;
+}
+
+bool TiledAttention::suits(const BoundAttention &op) const {
+  // Dropout's counter has room for this many positions, and its threshold must
+  // be a finite float16.
+  constexpr int64_t longest = 1 << 17;
+  constexpr float mostDropped = 0.95F;
+  // The bias is divided by the scale.
+  constexpr float leastScale = 1e-4F, mostScale = 1e4F;
+  // Without dropout, cuDNN is only slower where sequences are packed and not
+  // long.
+  constexpr int64_t longestPacked = 1024;
+  int64_t length = std::max(op.queryLength, op.keyLength);
+  bool isFaster =
+      op.dropoutRatio > 0 || (op.isPacked() && length <= longestPacked);
+  return context.gpu.architecture == 90 && !context.isDeterministic &&
+         isFaster && op.dropoutRatio <= mostDropped && op.scale >= leastScale &&
+         op.scale <= mostScale && op.alibiSlopes.empty() &&
+         op.queryHeads == op.keyHeads &&
+         std::max(op.headSize, op.valueSize) <= kTile && length <= longest &&
+         (!op.bias || suitsBias(op));
+}
+
+absl::StatusOr<Step>
+TiledAttention::prepareLaunch(std::string name, int64_t blocks, int sharedBytes,
+                              const TiledAttentionParameters &parameters) {
+  bool isBackward = parameters.attention.resultGrad.address != 0;
+  Owned<CUmodule> &module = isBackward ? backward : forward;
+  if (!module) {
+    ABSL_ASSIGN_OR_RETURN(
+        module,
+        context.loadModule(
+            isBackward ? std::string_view(kBackwardPtx, sizeof(kBackwardPtx))
+                       : std::string_view(kForwardPtx, sizeof(kForwardPtx))));
+  }
+  if (parameters.biasTiles)
+    name += "Biased";
+  name += parameters.attention.query.type == FloatType::BF16 ? "Bf16" : "F16";
+  ABSL_ASSIGN_OR_RETURN(CUfunction function, context.getFunction(module, name));
+  ABSL_RETURN_IF_ERROR(context.driver.check(
+      context.driver.cuFuncSetAttribute(
+          function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+          sharedBytes),
+      "reserve shared memory"));
+  auto launch = [this, function, blocks, sharedBytes, parameters] {
+    return context.launch(function, {blocks}, kTiledThreads,
+                          std::as_bytes(std::span(&parameters, 1)),
+                          /*startEarly=*/context.isCapturing, sharedBytes);
+  };
+  return Step{"", launch};
+}
+
+absl::StatusOr<std::vector<Step>>
+TiledAttention::prepare(const AttentionParameters &attention) {
+  const Sequences &lengths = attention.sequences;
+  bool isBackward = attention.resultGrad.address != 0,
+       isBiased = attention.bias.address != 0;
+  int64_t queryTiles = countTiles(lengths.queryLength),
+          keyTiles = countTiles(lengths.keyLength);
+  int64_t biasTiles = attention.biasSizes[1] * queryTiles * keyTiles;
+  auto threshold = static_cast<uint32_t>(
+      std::lround(attention.dropoutRatio * kDropoutLevels));
+  TiledAttentionParameters parameters{
+      .attention = attention,
+      .threshold = threshold,
+      .keptShare = 1 - static_cast<float>(threshold) / kDropoutLevels,
+      .queryTiles = static_cast<uint32_t>(queryTiles),
+      .keyTiles = static_cast<uint32_t>(keyTiles),
+      .notesPerHead = lengths.queryStarts
+                          ? countTiles(lengths.queryCapacity) + lengths.batch
+                          : lengths.batch * queryTiles};
+
+  Arena &workspace = context.getWorkspace();
+  DevicePointer end = workspace.getAddress();
+  auto reserve = [&](bool isNeeded, size_t bytes) {
+    return isNeeded ? std::exchange(end, end + bytes) : 0;
+  };
+  parameters.notes =
+      reserve(isBackward, attention.queryHeads * parameters.notesPerHead *
+                              sizeof(TileNotes));
+  parameters.biasTiles = reserve(isBiased, biasTiles * sizeof(FloatTile));
+  parameters.biasGradTiles =
+      reserve(attention.biasGrad.address != 0, biasTiles * sizeof(FloatTile));
+  ABSL_RETURN_IF_ERROR(
+      workspace.grow(static_cast<int64_t>(end - workspace.getAddress())));
+
+  std::vector<Step> steps;
+  auto add = [&](const char *name, int64_t blocks,
+                 int sharedBytes = 0) -> absl::Status {
+    if (blocks > 0) {
+      ABSL_ASSIGN_OR_RETURN(
+          steps.emplace_back(),
+          prepareLaunch(name, blocks, sharedBytes, parameters));
+    }
+    return absl::OkStatus();
+  };
+  int64_t heads = lengths.batch * attention.queryHeads,
+          queryPairs = heads * countPairs(queryTiles);
+  int64_t biasPairs = isBiased ? countPairs(biasTiles) : 0;
+  if (!isBackward) {
+    ABSL_RETURN_IF_ERROR(add("start", biasPairs));
+    ABSL_RETURN_IF_ERROR(add("attend", queryPairs, kForwardSharedBytes));
+    return steps;
+  }
+  ABSL_RETURN_IF_ERROR(add("start", biasPairs + heads * queryTiles));
+  ABSL_RETURN_IF_ERROR(
+      add("differentiate", heads * countPairs(keyTiles), kBackwardSharedBytes));
+  ABSL_RETURN_IF_ERROR(
+      add("finish", (parameters.biasGradTiles ? biasPairs : 0) + queryPairs,
+          2 * kTileBytes));
+  return steps;
+}

@@ -1,0 +1,300 @@
+// Tiles of 64 x 64 halves in shared memory, and their products by Hopper's
+// tensor cores. Four warps multiply together, as a group.
+
+#ifndef HEADWATER_LIB_RUNTIME_CUDA_TILES_CUH
+#define HEADWATER_LIB_RUNTIME_CUDA_TILES_CUH
+
+#include "Strips.cuh"
+
+namespace headwater::cuda {
+
+inline constexpr int kGroupThreads = 4 * kWarpSize;
+
+/// Sixteen bytes.
+using Vector = uint32_t __attribute__((ext_vector_type(4)));
+using Floats = float __attribute__((ext_vector_type(4)));
+
+/// The rows of a tile are adjacent, and each has eight vectors. These change
+/// places by the row's number, which spreads a column over the banks.
+struct Tile {
+  static constexpr int kRowBytes = kTile * sizeof(uint16_t);
+
+  /// In shared memory; a multiple of 1024.
+  uint32_t address;
+
+  /// The tile that lies `count` tiles further.
+  MEMBER Tile operator+(int count) const {
+    return {address + count * kTileBytes};
+  }
+
+  MEMBER uint32_t locate(unsigned row, unsigned vector) const {
+    return address + row * kRowBytes + (vector ^ row % 8) * sizeof(Vector);
+  }
+
+  /// The tensor cores' name for what starts at a row and a column.
+  MEMBER uint64_t describe(int row, int column) const {
+    constexpr uint64_t kEightRows = 8 * kRowBytes / sizeof(Vector),
+                       kSwizzled = 1;
+    uint32_t start =
+        address / sizeof(Vector) +
+        (row * kRowBytes + column * sizeof(uint16_t)) / sizeof(Vector);
+    return (kSwizzled << 30 | kEightRows) << 32 |
+           (start + uint32_t{kEightRows << 16});
+  }
+};
+
+/// The rows that one head has of one sequence.
+struct Rows {
+  uint16_t *first;
+  int64_t stride;
+  int count, size;
+
+  MEMBER bool has(int row, int vector) const {
+    return row < count && 8 * vector < size;
+  }
+  /// The start is the same for all threads, and their rows are less than a tile
+  /// further.
+  MEMBER Vector &at(int start, uint32_t row, uint32_t vector) const {
+    return reinterpret_cast<Vector *>(
+        first +
+        start * stride)[row * static_cast<uint32_t>(stride / 8) + vector];
+  }
+};
+
+/// The start of the shared memory that the launch asked for.
+DEVICE Tile getFirstTile() {
+  extern __attribute__((shared, aligned(1024))) char memory[];
+  using Shared = const __attribute__((address_space(3))) char *;
+  return {static_cast<uint32_t>(reinterpret_cast<uint64_t>((Shared)memory))};
+}
+
+/// Tells the compiler that all threads of a warp have this value.
+DEVICE int agree(int value) {
+  return __nvvm_shfl_sync_idx_i32(~0U, value, 0, kWarpSize - 1);
+}
+
+DEVICE int getGroup() { return agree(getThreadInBlock() / kGroupThreads); }
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+/// Starts to copy a vector to shared memory, or zeros unless it `exists`.
+DEVICE void fetchVector(uint32_t target, const void *source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target),
+               "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+/// The whole block starts to copy the rows from `first` on, and fills up the
+/// tile with zeros.
+DEVICE void fetch(Tile tile, const Rows &rows, int first) {
+  constexpr int kRowsAtOnce = kTiledThreads / 8;
+  int row = getThreadInBlock() / 8, vector = getThreadInBlock() % 8;
+#pragma unroll
+  for (int step = 0; step < kTile; step += kRowsAtOnce)
+    fetchVector(tile.locate(row, vector) + step * Tile::kRowBytes,
+                &rows.at(first + step, row, vector),
+                rows.has(first + row + step, vector));
+}
+
+DEVICE void commitFetches() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Lets the tensor cores see all that the block has kept, and all but the last
+/// `Later` commits of what it fetches.
+template <int Later = 0>
+DEVICE void awaitTiles() {
+  asm volatile(
+      "cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(Later)
+      : "memory");
+  __syncthreads();
+}
+
+template <typename T>
+DEVICE T loadShared(uint32_t address) {
+  Vector bits;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "r"(address)
+               : "memory");
+  return __builtin_bit_cast(T, bits);
+}
+
+/// Puts the warp's 16 rows of the 16 columns from `column` on in a tile.
+DEVICE void keep(Tile tile, int column, const Squares &squares) {
+  uint32_t address =
+      tile.locate(getFirstRow() + getLane() % 16, column / 8 + getLane() / 16);
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+          address),
+      "r"(squares.pairs[0]), "r"(squares.pairs[1]), "r"(squares.pairs[2]),
+      "r"(squares.pairs[3])
+      : "memory");
+}
+
+/// Stores a group's strips as the rows from `first` on, by way of a spare tile.
+/// The factors are for a thread's upper and lower row.
+template <FloatType Type>
+DEVICE void storeRows(const Rows &rows, int first, Strip<kTile> &strip,
+                      Tile spare, float upper, float lower) {
+  forEachElement<kTile>(
+      [&](int part, int i) { strip.parts[part][i] *= i < 2 ? upper : lower; });
+#pragma unroll
+  for (int column = 0; column < kTile; column += 16)
+    keep(spare, column, packSquares<Type>(strip, column));
+  __nvvm_bar_warp_sync(~0U);
+#pragma unroll
+  for (int step = 0; step < 16; step += kWarpSize / 8) {
+    int row = getFirstRow() + step + getLane() / 8, vector = getLane() % 8;
+    auto halves = loadShared<Vector>(spare.locate(row, vector));
+    if (rows.has(first + row, vector))
+      rows.at(first, row, vector) = halves;
+  }
+  __nvvm_bar_warp_sync(~0U);
+}
+
+DEVICE uint32_t transposeSquare(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+/// A thread's share of the eight columns from `column` on.
+DEVICE Floats *locate(FloatTile &tile, int column) {
+  return reinterpret_cast<Floats *>(tile.elements) +
+         column / 8 * kGroupThreads + getThreadInBlock() % kGroupThreads;
+}
+
+template <int Columns>
+DEVICE Strip<Columns> loadStrip(FloatTile &tile, int column) {
+  Strip<Columns> strip;
+#pragma unroll
+  for (int part = 0; part < Columns / 8; ++part) {
+    float *own = strip.parts[part];
+    asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(own[0]), "=f"(own[1]), "=f"(own[2]), "=f"(own[3])
+                 : "l"(locate(tile, column) + part * kGroupThreads)
+                 : "memory");
+  }
+  return strip;
+}
+
+DEVICE void storeStrip(FloatTile &tile, const Strip<kTile> &strip) {
+#pragma unroll
+  for (int part = 0; part < kTile / 8; ++part)
+    *locate(tile, 8 * part) = __builtin_bit_cast(Floats, strip.parts[part]);
+}
+
+/// Adds atomically.
+template <int Columns>
+DEVICE void addStrip(FloatTile &tile, int column, const Strip<Columns> &strip) {
+#pragma unroll
+  for (int part = 0; part < Columns / 8; ++part) {
+    const float *own = strip.parts[part];
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
+                     locate(tile, column) + part * kGroupThreads),
+                 "f"(own[0]), "f"(own[1]), "f"(own[2]), "f"(own[3])
+                 : "memory");
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Products
+//
+// They run beside the threads, from `beginProducts` until `awaitProducts`.
+//===----------------------------------------------------------------------===//
+
+/// Keeps the compiler from moving uses of a strip across this point.
+template <int Columns>
+DEVICE void pin(Strip<Columns> &strip) {
+  forEachElement<Columns>([&](int part, int i) {
+    asm volatile("" : "+f"(strip.parts[part][i])::"memory");
+  });
+}
+
+template <typename... Strips>
+DEVICE void beginProducts(Strips &...sums) {
+  (pin(sums), ...);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+DEVICE void commitProducts() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <typename... Strips>
+DEVICE void awaitProducts(Strips &...sums) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  (pin(sums), ...);
+}
+
+// clang-format off
+#define PART(MODE, I) MODE(sum.parts[I][0]), MODE(sum.parts[I][1]), MODE(sum.parts[I][2]), MODE(sum.parts[I][3])
+#define SUMS32(MODE) PART(MODE, 0), PART(MODE, 1), PART(MODE, 2), PART(MODE, 3)
+#define SUMS64(MODE) SUMS32(MODE), PART(MODE, 4), PART(MODE, 5), PART(MODE, 6), PART(MODE, 7)
+#define LIST32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define LIST64 LIST32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MULTIPLY_AS(TYPE, COLUMNS, MODE, OPERANDS, ...)                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." TYPE    \
+               "." TYPE " {" LIST##COLUMNS "}, " OPERANDS ";"                  \
+               : SUMS##COLUMNS(MODE) : __VA_ARGS__)
+#define MULTIPLY(...)                                                          \
+  do {                                                                         \
+    if constexpr (Type == FloatType::BF16)                                     \
+      MULTIPLY_AS("bf16", __VA_ARGS__);                                        \
+    else                                                                       \
+      MULTIPLY_AS("f16", __VA_ARGS__);                                         \
+  } while (false)
+// clang-format on
+
+/// sum = left . right^T, or += if it `Adds`, for as many of the right rows as
+/// it has columns, from `first` on.
+template <FloatType Type, bool Adds, int Columns>
+DEVICE void multiplyRows(Strip<Columns> &sum, Tile left, Tile right,
+                         int first) {
+#pragma unroll
+  for (int k = 0; k < kTile; k += 16) {
+    uint64_t lhs = left.describe(0, k), rhs = right.describe(first, k);
+    if (k == 0 && !Adds) {
+      if constexpr (Columns == 32)
+        MULTIPLY(32, "=f", "%16, %17, 0, 1, 1, 0, 0", "l"(lhs), "l"(rhs));
+      else
+        MULTIPLY(64, "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(lhs), "l"(rhs));
+    } else if constexpr (Columns == 32) {
+      MULTIPLY(32, "+f", "%16, %17, 1, 1, 1, 0, 0", "l"(lhs), "l"(rhs));
+    } else {
+      MULTIPLY(64, "+f", "%32, %33, 1, 1, 1, 0, 0", "l"(lhs), "l"(rhs));
+    }
+  }
+}
+
+/// sum += weights . tile, for the tile's 16 rows from `first` on.
+template <FloatType Type>
+DEVICE void addMixed(Strip<kTile> &sum, const Squares &weights, Tile tile,
+                     int first) {
+  MULTIPLY(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1",
+           "r"(weights.pairs[0]), "r"(weights.pairs[1]), "r"(weights.pairs[2]),
+           "r"(weights.pairs[3]), "l"(tile.describe(first, 0)));
+}
+
+/// sum += weights^T . tile
+template <FloatType Type>
+DEVICE void addMixedByColumns(Strip<kTile> &sum, Tile weights, Tile tile) {
+#pragma unroll
+  for (int k = 0; k < kTile; k += 16)
+    MULTIPLY(64, "+f", "%32, %33, 1, 1, 1, 1, 1", "l"(weights.describe(k, 0)),
+             "l"(tile.describe(k, 0)));
+}
+
+#undef MULTIPLY
+#undef MULTIPLY_AS
+#undef LIST64
+#undef LIST32
+#undef SUMS64
+#undef SUMS32
+#undef PART
+
+} // namespace headwater::cuda
+
+#endif // HEADWATER_LIB_RUNTIME_CUDA_TILES_CUH

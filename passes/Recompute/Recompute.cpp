@@ -30,6 +30,29 @@ static std::string formatBudget(int64_t bytes) {
                        isLarge ? "GiB" : "MiB");
 }
 
+/// A GPU sums the gradient of the queries in float32. Hopper's tiled kernels do
+/// that in whole tiles, and hold a shared bias and its gradient so too.
+static int64_t estimateWorkspace(AttentionGradOp op, const Example &example) {
+  constexpr int64_t tile = 64;
+  ArrayRef<Extent> rows = shapeOf(op.getLogSumExp());
+  Extent size = shapeOf(op.getQuery()).back();
+  if (!isProvablyAtMost(size, tile) ||
+      (!op.getDropoutStream() && !op.getQueryStarts()))
+    return example.evaluate(product(rows) * 4 * (size + 2));
+
+  Extent tiles = op.getQueryStarts()
+                     ? ceilDiv(shapeOf(op.getQuery())[1], tile) + rows[0]
+                     : rows[0] * ceilDiv(rows[2], tile);
+  Extent bytes = max(product(rows), rows[1] * tiles * tile) * 4 * (tile + 2);
+  if (Value bias = op.getBias()) {
+    ArrayRef<Extent> shape = shapeOf(bias);
+    bytes += min(shape[1] * ceilDiv(shape[2], tile) * ceilDiv(shape[3], tile) *
+                     tile * tile * 8,
+                 64 * kMiB);
+  }
+  return example.evaluate(bytes);
+}
+
 /// What the runtime needs beside the state and the arena: the libraries'
 /// workspace, constants, tables, and the rounding of each allocation.
 static int64_t estimateOverhead(func::FuncOp function, const Example &example,
@@ -46,11 +69,8 @@ static int64_t estimateOverhead(func::FuncOp function, const Example &example,
       bytes += 2 * example.getBytes(argument);
   int64_t workspace =
       (function.getOps<plan::ConvolutionOp>().empty() ? 32 : 128) * kMiB;
-  // cuDNN sums the gradient of the queries in float32.
   for (AttentionGradOp op : function.getOps<AttentionGradOp>())
-    workspace = std::max(workspace,
-                         example.evaluate(plan::countOf(op.getLogSumExp()) * 4 *
-                                          (shapeOf(op.getQuery()).back() + 2)));
+    workspace = std::max(workspace, estimateWorkspace(op, example));
   return bytes + workspace + 8 * kMiB;
 }
 

@@ -87,8 +87,9 @@ AttentionPlanner::buildPlans(std::span<const BoundCommand> commands) {
   std::map<std::string, CudnnAttention> graphs;
   for (const BoundCommand &command : commands) {
     const auto *op = std::get_if<BoundAttention>(&command);
-    if (!op || !findObstacle(*op).empty() || !hasUsableLayout(*op) ||
-        ShortAttention::suits(*op) || tiledAttention.suits(*op))
+    if (!op || !findObstacle(*op).empty() ||
+        !findGradientObstacle(*op).empty() || ShortAttention::suits(*op) ||
+        tiledAttention.suits(*op))
       continue;
     CudnnAttention graph = describeForCudnn(*op, context.isDeterministic);
     graphs.try_emplace(getKey(graph), graph);
@@ -261,13 +262,13 @@ AttentionPlanner::prepareFallback(const BoundAttention &op,
 absl::StatusOr<Step> AttentionPlanner::prepare(const BoundAttention &op) {
   if (std::string_view obstacle = findObstacle(op); !obstacle.empty())
     return prepareFallback(op, obstacle);
-  if (hasUsableLayout(op) && ShortAttention::suits(op))
-    return shortAttention.prepare(getParameters(op));
-  if (hasUsableLayout(op) && tiledAttention.suits(op))
-    return prepareTiled(op);
 
-  std::string refusal = "its gradients' rows are not aligned to 16 bytes";
-  if (hasUsableLayout(op)) {
+  std::string refusal(findGradientObstacle(op));
+  if (refusal.empty()) {
+    if (ShortAttention::suits(op))
+      return shortAttention.prepare(getParameters(op));
+    if (tiledAttention.suits(op))
+      return prepareTiled(op);
     CudnnAttention graph = describeForCudnn(op, context.isDeterministic);
     std::string key = getKey(graph);
     ABSL_RETURN_IF_ERROR(buildPlans({{key, graph}}));
@@ -276,7 +277,7 @@ absl::StatusOr<Step> AttentionPlanner::prepare(const BoundAttention &op) {
       return prepareCudnn(op, graph, *plan);
     refusal = plan.status().message();
   }
-  // The other pass may be using cuDNN, whose masks only cuDNN can draw.
+  // The other pass may be using masks that the fallback cannot draw.
   if (op.dropoutRatio > 0)
     return absl::UnimplementedError(
         fmt::format("cuDNN refuses an attention with dropout: {}\n"

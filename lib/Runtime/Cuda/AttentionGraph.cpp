@@ -96,8 +96,13 @@ static bool areAligned(const BoundAttention &op, CudnnOperand last) {
   });
 }
 
-bool headwater::cuda::hasUsableLayout(const BoundAttention &op) {
-  return areAligned(op, ValueGrad);
+std::string_view
+headwater::cuda::findGradientObstacle(const BoundAttention &op) {
+  if (!areAligned(op, ValueGrad))
+    return "its gradients' rows are not aligned to 16 bytes";
+  if (op.biasGrad && op.biasGradType != op.dtype)
+    return "its bias has a gradient of another type";
+  return "";
 }
 
 std::string_view headwater::cuda::findObstacle(const BoundAttention &op) {
@@ -116,8 +121,6 @@ std::string_view headwater::cuda::findObstacle(const BoundAttention &op) {
   // cuDNN takes such a bias, and gives wrong gradients.
   if (op.bias && op.bias.strides[2] == 0 && op.queryLength > 1)
     return "its bias is the same for all queries";
-  if (op.biasGrad && op.biasGradType != op.dtype)
-    return "its bias has a gradient of another type";
   if (op.queryLength == 1 && op.keyLength == 1)
     return "it has one query and one key";
   return "";

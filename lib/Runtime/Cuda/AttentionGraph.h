@@ -27,8 +27,8 @@ std::array<int64_t, 3> getBiasSizes(const BoundAttention &op);
 /// get the same answer, because they have to draw the same dropout mask.
 std::string_view findObstacle(const BoundAttention &op);
 
-/// Whether every operand is laid out as cuDNN needs, gradients included.
-bool hasUsableLayout(const BoundAttention &op);
+/// The same for what only the backward pass has.
+std::string_view findGradientObstacle(const BoundAttention &op);
 
 CudnnAttention describeForCudnn(const BoundAttention &op, bool deterministic);
 

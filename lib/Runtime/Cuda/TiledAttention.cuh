@@ -215,8 +215,8 @@ struct BiasTask {
 /// Makes tiles of the bias over the scale, which products can then start from.
 template <FloatType Type, bool Transposed>
 DEVICE void arrangeBias(const TiledAttentionParameters &p) {
-  // What a mask gives for a hidden key must stay finite.
-  constexpr float kLowest = -1e30F;
+  // What is finite must stay so.
+  constexpr float kLargest = 1e30F;
   BiasTask task(p);
   if (!task.exists())
     return;
@@ -231,7 +231,9 @@ DEVICE void arrangeBias(const TiledAttentionParameters &p) {
       });
   forEachElement<kTile>([&](int part, int i) {
     float &term = strip.parts[part][i];
-    term = (term < kLowest && term != -kInfinity ? kLowest : term) * inverse;
+    if (__builtin_fabsf(term) > kLargest && !__builtin_isinf(term))
+      term = term < 0 ? -kLargest : kLargest;
+    term *= inverse;
   });
   storeStrip(at<FloatTile>(p.biasTiles, task.number), strip);
 }

@@ -258,14 +258,18 @@ INSTANTIATE_TEST_SUITE_P(
 // Devices
 //===----------------------------------------------------------------------===//
 
+static bool hasTiledKernels() {
+  absl::StatusOr<DeviceInfo> gpu = probeDevice(Target::Cuda);
+  return gpu.ok() && std::ranges::count(gpu->features, "sm_90") > 0;
+}
+
 static void expectLibrary(const LibraryCalls &calls, Target target,
                           const Case &c) {
   if (target != Target::Cuda)
     return;
   if (c.fallback)
     EXPECT_THAT(calls.getProfileNames(), HasSubstr("fallback"));
-  else if (c.isTiled &&
-           std::ranges::count(probeDevice(target)->features, "sm_90") > 0)
+  else if (c.isTiled && hasTiledKernels())
     EXPECT_THAT(calls.getProfileNames(),
                 testing::AllOf(HasSubstr("tiled attention backward"),
                                Not(HasSubstr("cuDNN"))));
@@ -361,6 +365,41 @@ INSTANTIATE_TEST_SUITE_P(, AttentionTest,
                          testing::Combine(allDevices(),
                                           testing::ValuesIn(kCases)),
                          getTestName);
+
+TEST(TiledAttentionTest, TakesTheLargestBiases) {
+  if (!hasTiledKernels())
+    GTEST_SKIP() << "there is no Hopper GPU";
+  Case c{
+      .queries = 70, .keys = 70, .bias = "hq", .queryStarts = {0, 70, 71, 140}};
+  LibraryCalls calls(Target::Cuda);
+  Layer layer(calls, c);
+  auto fill = [&](int64_t query, int64_t begin, int64_t end, float bias) {
+    for (int64_t key = begin; key < end; ++key)
+      storeElement(c.biasType, layer.forward.bias.address, query * c.keys + key,
+                   bias);
+  };
+  fill(1, 0, 66, -3e38F);
+  fill(2, 0, 66, -INFINITY);
+  fill(3, 0, 70, -3e38F);
+  fill(4, 0, 70, -INFINITY);
+  fill(5, 65, 66, 3e38F);
+  calls.add(layer.forward);
+  calls.expectSameAsReference(2e-2, "logSumExp");
+}
+
+TEST(CudaAttentionTest, NoPassFallsBackAloneWithDropout) {
+  SKIP_WITHOUT(Target::Cuda);
+  Case c{.queries = 16,
+         .keys = 16,
+         .bias = "hq",
+         .biasGrad = true,
+         .biasType = DType::F32,
+         .dropout = 0.1};
+  LibraryCalls calls(Target::Cuda);
+  calls.add(Layer(calls, c).backward);
+  EXPECT_THAT(calls.open()->call(kRunEntry, {}).status().message(),
+              HasSubstr("a gradient of another type"));
+}
 
 /// cuDNN keeps the kernels of one plan for others that differ only in size.
 TEST_P(AttentionSizesTest, MatchesTheReferenceAtEachSize) {

@@ -271,10 +271,14 @@ void ReferenceAttention::runForward() {
     float logSumExp = getLogSumExp(scores);
     if (op.logSumExp)
       storeElement(DType::F32, op.logSumExp, getRowNumber(row), logSumExp);
-    for (int64_t i = 0; i < row.keyCount; ++i)
+    // Beside a huge bias, the log-sum-exp loses the count of the keys.
+    double total = 0;
+    for (float score : scores)
+      total += getProbability(score, logSumExp);
+    for (int64_t i = 0; total != 0 && i < row.keyCount; ++i)
       accumulate(result[row.query],
-                 getProbability(scores[i], logSumExp) *
-                     getDropoutFactor(row, i),
+                 getProbability(scores[i], logSumExp) /
+                     static_cast<float>(total) * getDropoutFactor(row, i),
                  value[row.getKey(i)]);
   });
   result.store(op.dtype, op.result);

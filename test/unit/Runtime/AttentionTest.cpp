@@ -201,6 +201,26 @@ TEST(ReferenceAttentionFormulaTest, MasksAndBiasesAsTheSchemaSays) {
                         {5.0F, 5 + std::log(3.5F), 5 + std::log(1.75F)}));
 }
 
+TEST(ReferenceAttentionFormulaTest, AttendsEvenlyUnderAHugeBias) {
+  Tensor ones = floats({1, 1, 1}), value = floats({10, 20, 60});
+  Tensor bias = floats({-3e38, -3e38, -3e38}), result = floats({0});
+  runReference(BoundAttention{.batch = 1,
+                              .queryHeads = 1,
+                              .keyHeads = 1,
+                              .queryLength = 1,
+                              .keyLength = 3,
+                              .headSize = 1,
+                              .valueSize = 1,
+                              .dtype = DType::F32,
+                              .biasType = DType::F32,
+                              .query = {getAddress(ones), {0, 0, 1}},
+                              .key = {getAddress(ones), {0, 0, 1}},
+                              .value = {getAddress(value), {0, 0, 1}},
+                              .result = {getAddress(result), {0, 0, 1}},
+                              .bias = {getAddress(bias), {0, 0, 0}}});
+  EXPECT_FLOAT_EQ(toVector(result)[0], 30);
+}
+
 TEST_P(ReferenceAttentionTest, GradientsMatchFiniteDifferences) {
   Case c = GetParam();
   c.batch = c.heads = 2;

@@ -1,6 +1,7 @@
 // Elements of the ops that move data: each is its input at another position.
 
 #include "Elements.h"
+#include "headwater/Dialect/Graph/Reshape.h"
 #include "headwater/Dialect/Plan/Steps.h"
 #include "headwater/Runtime/KernelAbi.h"
 
@@ -57,9 +58,7 @@ Reg Elements::compute(SliceOp op, const Index &position) {
     backward.push_back(stride * std::max<int64_t>(-step, 0));
   }
   if (llvm::all_of(op.getSteps(), [](int64_t step) { return step > 0; })) {
-    Value array = op.getInput();
-    while (auto reshape = array.getDefiningOp<ReshapeOp>())
-      array = reshape.getInput();
+    Value array = skipReshapes(op.getInput());
     if (!isa<BlockArgument>(array) || !plan::isGrouped(fusion))
       return getRemapped(op, position, forward, offset);
     // The members of a group that read pieces of an array share a function.

@@ -1,6 +1,6 @@
-// An attention is up to three steps: a small kernel that writes cuDNN's seed,
-// lengths and offsets into the workspace; cuDNN's plan; and a kernel that
-// clears the rows that cuDNN leaves unwritten.
+// With cuDNN, an attention is up to three steps: a small kernel that writes
+// cuDNN's seed, lengths and offsets into the workspace; cuDNN's plan; and a
+// kernel that clears the rows that cuDNN leaves unwritten.
 
 #include "Attention.h"
 

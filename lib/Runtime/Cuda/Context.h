@@ -19,7 +19,6 @@ struct Gpu {
   /// 90 for sm_90.
   int architecture = 0;
   int64_t memoryBytes = 0;
-  int processors = 0;
 
   /// Counts through the visible GPUs, and round again.
   static absl::StatusOr<Gpu> find(int number = 0);

@@ -126,6 +126,12 @@ struct GroupSumParameters {
 inline constexpr int kTile = 64, kTiledThreads = 256;
 inline constexpr int kTileBytes = kTile * kTile * sizeof(uint16_t);
 
+/// The blocks that it takes to give each tile a group.
+template <typename Count>
+constexpr Count countPairs(Count tiles) {
+  return (tiles + 1) / 2;
+}
+
 /// In the order in which a group's threads hold them.
 struct FloatTile {
   float elements[kTile * kTile];

@@ -19,7 +19,6 @@ static constexpr char kBackwardPtx[] = {
 };
 
 static int64_t countTiles(int64_t rows) { return (rows + kTile - 1) / kTile; }
-static int64_t countPairs(int64_t tiles) { return (tiles + 1) / 2; }
 
 /// Whether the batch shares the bias, and its tiles stay cached.
 static bool suitsBias(const BoundAttention &op) {

@@ -29,7 +29,6 @@ inline constexpr float kLog2E = 1.44269504F;
 
 DEVICE float exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }
 DEVICE uint32_t getBlock() { return __nvvm_read_ptx_sreg_ctaid_x(); }
-DEVICE uint32_t countPairs(uint32_t tiles) { return (tiles + 1) / 2; }
 
 /// One head of one sequence.
 struct Head {

@@ -1,5 +1,6 @@
 headwater_ptx(TestKernels.cu TestProgram.cpp)
 add_headwater_unittest(RuntimeTests
+  AttentionDropoutTest.cpp
   AttentionTest.cpp
   ConvolutionTest.cpp
   DiskCacheTest.cpp
@@ -7,6 +8,7 @@ add_headwater_unittest(RuntimeTests
   MatmulTest.cpp
   PlacementTest.cpp
   ProgramTest.cpp
+  ReferenceAttentionTest.cpp
   SessionTest.cpp
   TestProgram.cpp
   LINK HeadwaterReference)

@@ -7,8 +7,9 @@
 
 namespace headwater::graph {
 
-/// The gradients of the sum of `output` by `sources`, built before `end` in the
-/// block that defines them. Fails if an op on the way has no gradient.
+/// The gradients of the sum of `output` by `sources`, built before `end`. The
+/// sources are results of ops in its block, in order. Fails if an op on the way
+/// has no gradient.
 mlir::FailureOr<llvm::SmallVector<mlir::Value>>
 buildGradients(mlir::Operation *end, mlir::Value output,
                mlir::ValueRange sources);

@@ -21,10 +21,10 @@ bool headwater::graph::isDetach(Operation *op) {
 
 DenseSet<Value> headwater::graph::findActiveValues(ValueRange sources,
                                                    ValueRange outputs,
-                                                   Block &block) {
+                                                   OpRange ops) {
   DenseSet<Value> varied(llvm::from_range, sources), active;
   auto isVaried = [&](Value value) { return varied.contains(value); };
-  for (Operation &op : block)
+  for (Operation &op : ops)
     if (llvm::any_of(op.getOperands(), isVaried) && !isDetach(&op))
       for (Value result : op.getResults())
         if (isFloatArray(result) || isa<UnknownType>(result.getType()))
@@ -32,28 +32,30 @@ DenseSet<Value> headwater::graph::findActiveValues(ValueRange sources,
 
   auto isActive = [&](Value value) { return active.contains(value); };
   active.insert_range(llvm::make_filter_range(outputs, isVaried));
-  for (Operation &op : llvm::reverse(block))
+  for (Operation &op : llvm::reverse(ops))
     if (llvm::any_of(op.getResults(), isActive))
       active.insert_range(llvm::make_filter_range(op.getOperands(), isVaried));
   return active;
 }
 
 SmallVector<Operation *>
-headwater::graph::findActiveOps(Block &block, const DenseSet<Value> &active) {
+headwater::graph::findActiveOps(OpRange ops, const DenseSet<Value> &active) {
   auto isActive = [&](Value value) { return active.contains(value); };
-  SmallVector<Operation *> ops;
-  for (Operation &op : block)
+  SmallVector<Operation *> found;
+  for (Operation &op : ops)
     if (llvm::any_of(op.getResults(), isActive) &&
         llvm::any_of(op.getOperands(), isActive))
-      ops.push_back(&op);
-  return ops;
+      found.push_back(&op);
+  return found;
 }
 
 FailureOr<SmallVector<Value>>
 headwater::graph::buildGradients(Operation *end, Value output,
                                  ValueRange sources) {
-  DenseSet<Value> active = findActiveValues(sources, output, *end->getBlock());
-  SmallVector<Operation *> ops = findActiveOps(*end->getBlock(), active);
+  Operation *first = sources.empty() ? end : sources.front().getDefiningOp();
+  OpRange between(first->getIterator(), end->getIterator());
+  DenseSet<Value> active = findActiveValues(sources, output, between);
+  SmallVector<Operation *> ops = findActiveOps(between, active);
   if (!llvm::all_of(ops, findGradientRule))
     return failure();
   Backward b(end, active);

@@ -38,16 +38,19 @@ private:
   mlir::Operation *current = nullptr;
 };
 
-/// The values in `block` that vary with `sources`, and with which one of
+/// Consecutive ops of a block.
+using OpRange = llvm::iterator_range<mlir::Block::iterator>;
+
+/// The values in `ops` that vary with `sources`, and with which one of
 /// `outputs` varies.
 llvm::DenseSet<mlir::Value> findActiveValues(mlir::ValueRange sources,
                                              mlir::ValueRange outputs,
-                                             mlir::Block &block);
+                                             OpRange ops);
 
 /// The ops that pass a gradient on: those with an active result and an active
 /// operand.
 llvm::SmallVector<mlir::Operation *>
-findActiveOps(mlir::Block &block, const llvm::DenseSet<mlir::Value> &active);
+findActiveOps(OpRange ops, const llvm::DenseSet<mlir::Value> &active);
 
 bool isFloatArray(mlir::Value value);
 

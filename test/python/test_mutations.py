@@ -1,4 +1,4 @@
-"""Seeded damage to ONNX's node tests. Whatever the file holds, a command ends with a result or with a message."""
+"""Seeded damage to ONNX's node tests and ONNX Runtime's ops. A command ends with a result or with a message."""
 
 import contextlib
 import random
@@ -9,6 +9,7 @@ import onnx
 import pytest
 from onnx import AttributeProto, numpy_helper
 from onnx_cases import find_cases, is_ordinary
+from onnxruntime_ops import BACKWARD, FORWARD
 
 MUTANTS_PER_SEED = 25
 NUMBERS = [0, 1, 2, 3, 5, -1, -2, -7, 64, 2**31 - 1, 2**32, 2**62, 2**63 - 1, -(2**63)]
@@ -20,10 +21,12 @@ def pytest_generate_tests(metafunc):
 
 
 def change_attribute(model, node, rng):
-    schema = onnx.defs.get_schema(node.op_type, domain=node.domain)
-    name, declared = rng.choice(sorted(schema.attributes.items()))
-    attribute = next((given for given in node.attribute if given.name == name), None)
-    attribute = attribute or node.attribute.add(name=name, type=declared.type.value)
+    if onnx.defs.has(node.op_type, node.domain):
+        name, declared = rng.choice(sorted(onnx.defs.get_schema(node.op_type, domain=node.domain).attributes.items()))
+        attribute = next((given for given in node.attribute if given.name == name), None)
+        attribute = attribute or node.attribute.add(name=name, type=declared.type.value)
+    else:
+        attribute = rng.choice(node.attribute)
     if attribute.type == AttributeProto.INTS:
         change_list(attribute.ints, rng)
     attribute.i, attribute.f = rng.choice(NUMBERS), rng.choice([*NUMBERS, 0.3, np.nan, np.inf])
@@ -82,11 +85,20 @@ MUTATIONS = [change_op, change_opset, change_wiring, change_type, change_rank]
 MUTATIONS += 3 * [change_attribute, change_constant, change_axis]
 
 
-def make_mutant(rng):
+def pick_standard(rng):
     while not is_ordinary(case := rng.choice(CASES)):
         pass
-    model = case.load()
-    for value, data in zip(list(model.graph.input), case.read_tensors("input")):
+    return case.load(), case.read_tensors("input")
+
+
+def pick_private(rng):
+    graph = rng.choice([*FORWARD.values(), *BACKWARD.values()])
+    return graph.load(), graph.make_inputs().values()
+
+
+def make_mutant(rng, pick):
+    model, inputs = pick(rng)
+    for value, data in zip(list(model.graph.input), inputs):
         if data.size <= 8 and (data.dtype.kind != "f" or rng.random() < 0.5):
             model.graph.initializer.append(numpy_helper.from_array(data, value.name))
             model.graph.input.remove(value)
@@ -100,10 +112,11 @@ def make_mutant(rng):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_no_command_dies_or_hangs(headwater, seed):
+@pytest.mark.parametrize("pick", [pick_standard, pick_private])
+def test_no_command_dies_or_hangs(headwater, pick, seed):
     rng, deaths = random.Random(seed), []
     for _ in range(MUTANTS_PER_SEED):
-        model = make_mutant(rng)
+        model = make_mutant(rng, pick)
         onnx.save(model, "model.onnx")
         flags = rng.choice([["optimize"], ["grad", "--of", model.graph.output[0].name, "--wrt", "*"]])
         command = headwater.command_line(*flags, "model.onnx", "-o", "out.onnx")

@@ -38,6 +38,14 @@ def assert_runs_and_stays(headwater, x):
     check_cases.compare("optimize", {"y": evaluate("optimized.onnx", "y", x=x)}, expected)
 
 
+def assert_passes_gradients(headwater, x):
+    """The product is linear, so its matrix is what it makes of unit vectors."""
+    units, y_grad = np.repeat(np.eye(DEPTH, dtype=np.float32)[:, None], 3, 1), random_floats(2, 3, WIDTH)
+    matrix = (evaluate("model.onnx", "y", x=units) - evaluate("model.onnx", "y", x=0 * units))[:, 0]
+    headwater("grad", "model.onnx", "--wrt", "x", "-o", "grad.onnx")
+    np.testing.assert_allclose(evaluate("grad.onnx", "x_grad", x=x, y_grad=y_grad), y_grad @ matrix.T, atol=1e-5)
+
+
 def write_product(x, bits=4, zeros=None, **attributes):
     inputs = dict(
         x="x", b=random_bytes(WIDTH, BLOCKS, BLOCK * bits // 8), scales=random_floats(WIDTH, BLOCKS) / 2**bits
@@ -59,17 +67,23 @@ def write_product(x, bits=4, zeros=None, **attributes):
     ],
 )
 def test_a_product_passes_gradients_and_stays_frozen(headwater, device, bits, zeros):
-    x, y_grad = random_floats(2, 3, DEPTH), random_floats(2, 3, WIDTH)
+    x = random_floats(2, 3, DEPTH)
     write_product(x, bits, zeros)
     assert_runs_and_stays(headwater, x)
-
-    # The product is linear, so its matrix is what it makes of unit vectors.
-    units = np.repeat(np.eye(DEPTH, dtype=np.float32)[:, None], 3, 1)
-    matrix = (evaluate("model.onnx", "y", x=units) - evaluate("model.onnx", "y", x=0 * units))[:, 0]
-    headwater("grad", "model.onnx", "--wrt", "x", "-o", "grad.onnx")
-    np.testing.assert_allclose(evaluate("grad.onnx", "x_grad", x=x, y_grad=y_grad), y_grad @ matrix.T, atol=1e-5)
+    assert_passes_gradients(headwater, x)
     headwater("grad", "model.onnx", "-o", "grad.onnx")
     assert [output.name for output in onnx.load("grad.onnx").graph.output] == ["y", "bias_grad"]
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["fp4", "nf4"])
+def test_a_product_in_a_format_of_bitsandbytes(headwater, device, kind):
+    """The blocks run across rows, and the last is short."""
+    x = random_floats(2, 3, DEPTH)
+    inputs = dict(x="x", b=random_bytes(DEPTH * WIDTH // 2), scales=random_floats(8))
+    write_node("MatMulBnb4", inputs, x, K=DEPTH, N=WIDTH, block_size=32, quant_type=kind, training_mode=0)
+    assert_runs_and_stays(headwater, x)
+    assert_passes_gradients(headwater, x)
+    headwater.refuses("grad", "model.onnx", "-o", "frozen.onnx", saying=["no parameter"])
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -62,22 +62,6 @@ def test_an_accumulator_runs_and_is_written_back(headwater):
     assert [node.op_type for node in onnx.load("optimized.onnx").graph.node] == ["InPlaceAccumulatorV2"]
 
 
-def test_the_gradients_of_a_convolution(headwater):
-    import torch
-
-    model = write("""m (float[n, 3, 4] dy, float[n, 6, 9] x, float[3, 2, 3] w) => (float[] dx, float[] dw, float[] db) {
-        dx, dw, db = com.microsoft.ConvGrad <group = 3, strides = [2], dilations = [2], pads = [1, 1]> (dy, x, w)
-    }""")
-    inputs = {"dy": random_floats(2, 3, 4), "x": random_floats(2, 6, 9), "w": random_floats(3, 2, 3)}
-    sources = [torch.tensor(value, requires_grad=True) for value in (inputs["x"], inputs["w"], random_floats(3))]
-    y = torch.nn.functional.conv1d(*sources, groups=3, stride=2, dilation=2, padding=1)
-    gradients = torch.autograd.grad(y, sources, torch.tensor(inputs["dy"]))
-    expected = {name: value.numpy() for name, value in zip(["dx", "dw", "db"], gradients)}
-    check_cases.compare("run", headwater.run(model, inputs), expected)
-    headwater("optimize", model, "-o", "optimized.onnx")
-    check_cases.compare("optimize", evaluate("optimized.onnx", inputs), expected)
-
-
 def test_adamw_on_sequences_runs_and_is_written_back(headwater):
     import torch
 

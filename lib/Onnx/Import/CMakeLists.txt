@@ -29,15 +29,21 @@ headwater_compiler_sources(
   Ops/ControlFlow.cpp
   Ops/Elementwise.cpp
   Ops/Encodings.cpp
+  Ops/Experimental.cpp
   Ops/Fused.cpp
+  Ops/FusedAttention.cpp
   Ops/Generators.cpp
+  Ops/Gradients.cpp
+  Ops/Heads.cpp
   Ops/Indexing.cpp
   Ops/Losses.cpp
   Ops/Normalization.cpp
+  Ops/Optimizers.cpp
   Ops/PackedWeights.cpp
   Ops/Products.cpp
   Ops/Quantization.cpp
   Ops/Recurrent.cpp
+  Ops/RecurrentGradients.cpp
   Ops/Reductions.cpp
   Ops/Resize.cpp
   Ops/Sampling.cpp

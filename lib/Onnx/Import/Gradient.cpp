@@ -1,6 +1,6 @@
-// ai.onnx.preview.training.Gradient, which names a part of the graph instead of
-// holding one. That part is imported again on the node's inputs. Its backward
-// pass is built last, since that may replace ops which the evaluator knows.
+// Nodes that stand for a backward pass. Their forward pass is imported on their
+// inputs. The backward one is built last, since that may replace ops which the
+// evaluator knows.
 
 #include "Importer.h"
 #include "Structure.h"
@@ -44,11 +44,47 @@ findNodes(const onnx::GraphProto &graph, StringRef output, const Scope &part) {
   return nodes;
 }
 
+Results Node::differentiate(ArrayRef<Value> sources, ArrayRef<Value> gradients,
+                            function_ref<Results(ArrayRef<Value>)> forward) {
+  if (scope.depth != importer.gradientDepth)
+    unsupported("it lies in a subgraph or a function");
+
+  // Each source is a value of its own, of which nothing is known.
+  Results copies(sources);
+  for (Value &copy : copies)
+    if (copy)
+      copy = b.make<UnrealizedConversionCastOp>(copy.getType(), copy);
+  Results operands = llvm::filter_to_vector(copies, std::identity());
+  SmallVector<Type> types(ValueRange(operands).getTypes());
+
+  Array total;
+  for (auto [result, gradient] : llvm::zip(forward(copies), gradients)) {
+    if (!gradient)
+      continue;
+    Array y = refine(b(result)), dy = b.cast(gradient, elementTypeOf(y));
+    // One number stands for that gradient of every element.
+    if (rankOf(dy) != 0)
+      dy = conform(dy, shapeOf(y), "the gradient");
+    Array term = b.sumAll(refine(y) * dy);
+    total = total ? total + term : term;
+  }
+  if (!total)
+    reject("it is given no gradient");
+  operands.push_back(total);
+  auto pending = b.create<UnrealizedConversionCastOp>(types, operands);
+  importer.pendingGradients.push_back(pending);
+
+  // The values that later nodes refer to must outlive `pending`.
+  unsigned next = 0;
+  for (Value &copy : copies)
+    if (copy)
+      copy = b.make<ReshapeOp>(copy.getType(), pending.getResult(next++));
+  return copies;
+}
+
+/// The node names a part of the graph instead of holding one.
 Results Importer::importGradient(const onnx::NodeProto &node,
                                  const Scope &scope) {
-  if (scope.depth != gradientDepth)
-    unsupported("it lies in a subgraph or a function");
-  llvm::SaveAndRestore depth(gradientDepth, gradientDepth + 1);
   Node n(*this, node, scope, scope.opsets.lookup(node.domain()));
   SmallVector<StringRef> names = n.getStrings("xs");
   int64_t numSources = std::ssize(names);
@@ -57,37 +93,27 @@ Results Importer::importGradient(const onnx::NodeProto &node,
     reject("it has {0} inputs, but `xs` and `zs` name {1}", n.getNumInputs(),
            names.size());
 
-  // Each source is a value of its own, of which nothing is known.
-  Scope part{.parent = &scope,
-             .opsets = scope.opsets,
-             .prefix = nodeName + "/",
-             .depth = scope.depth + 1,
-             .isPartOfNode = true};
-  SmallVector<Value> sources;
-  for (int64_t index : llvm::seq(n.getNumInputs())) {
-    Value input = n.value(index);
-    if (index < numSources) {
-      Value x = n.input(index);
-      input = b.make<UnrealizedConversionCastOp>(x.getType(), x);
-      sources.push_back(input);
-    }
-    part.values[names[index]] = input;
-  }
-  StringRef name = n.getString("y");
-  importNodes(findNodes(model.graph(), name, part), part);
-  Value output = part.lookup(name);
-  if (!output || !isa<ArrayType>(output.getType()))
-    reject("`y` is '{0}', which is no tensor of the graph", name);
-
-  SmallVector<Type> types(ValueRange(sources).getTypes());
-  sources.push_back(output);
-  auto pending = b.create<UnrealizedConversionCastOp>(types, sources);
-  pendingGradients.push_back(pending);
-  // The values that later nodes refer to must outlive `pending`.
-  Results results;
-  for (Value gradient : pending.getResults())
-    results.push_back(b.make<ReshapeOp>(gradient.getType(), gradient));
-  return results;
+  Results sources;
+  for (int64_t index : llvm::seq(numSources))
+    sources.push_back(n.input(index));
+  auto forward = [&](ArrayRef<Value> copies) -> Results {
+    llvm::SaveAndRestore depth(gradientDepth, gradientDepth + 1);
+    Scope part{.parent = &scope,
+               .opsets = scope.opsets,
+               .prefix = nodeName + "/",
+               .depth = scope.depth + 1,
+               .isPartOfNode = true};
+    for (int64_t index : llvm::seq(n.getNumInputs()))
+      part.values[names[index]] =
+          index < numSources ? copies[index] : n.value(index);
+    StringRef name = n.getString("y");
+    importNodes(findNodes(model.graph(), name, part), part);
+    Value output = part.lookup(name);
+    if (!output || !isa<ArrayType>(output.getType()))
+      reject("`y` is '{0}', which is no tensor of the graph", name);
+    return {output};
+  };
+  return n.differentiate(sources, b.scalar(1, b.getF32Type()), forward);
 }
 
 void Importer::finishGradients() {
@@ -96,7 +122,7 @@ void Importer::finishGradients() {
     auto gradients =
         buildGradients(pending, pending->getOperands().back(), sources);
     if (failed(gradients))
-      reject("node '{0}' (Gradient): an op on the way to `y` has no gradient",
+      reject("node '{0}': an op that it differentiates has no gradient",
              getNodeNames(pending->getLoc()).front());
     pending->replaceAllUsesWith(*gradients);
     pending->erase();

@@ -254,7 +254,7 @@ Results Importer::applyRule(const onnx::NodeProto &node, const Scope &scope) {
   size_t firstOp = ops.size();
   Node view(*this, node, scope, scope.opsets.lookup(domain));
   Results results = rule->apply(view);
-  checkAttributesAreKnown(node, scope, view);
+  checkAttributesAreKnown(node, scope, *rule, view);
   catchUp();
   if (!view.isWhole() || scope.depth > 0)
     return results;

@@ -34,6 +34,8 @@ struct Scope {
   bool isAnonymous = false;
 };
 
+struct Rule;
+
 bool isGradientNode(const onnx::NodeProto &node);
 
 /// One attempt at importing a model. What it learns about extents on the way
@@ -123,7 +125,8 @@ private:
 
   // Schemas.cpp
   static void checkAttributesAreKnown(const onnx::NodeProto &node,
-                                      const Scope &scope, const Node &view);
+                                      const Scope &scope, const Rule &rule,
+                                      const Node &view);
   Results expand(const onnx::NodeProto &node, const Scope &scope);
   Results importOpaque(const onnx::NodeProto &node, const Scope &scope,
                        llvm::StringRef reason, mlir::TypeRange known = {});

@@ -1,6 +1,7 @@
 // A node's inputs and attributes.
 
 #include "Importer.h"
+#include "Rules.h"
 
 #include "headwater/Interpreter/Example.h"
 
@@ -13,7 +14,12 @@ using onnx::AttributeProto;
 Node::Node(Importer &importer, const onnx::NodeProto &proto, const Scope &scope,
            int64_t opset)
     : b(importer.b), opset(opset), importer(importer), proto(proto),
-      scope(scope) {}
+      scope(scope) {
+  for (const std::string &name : proto.input())
+    operands.push_back({name, scope.lookup(name)});
+}
+
+StringRef Node::getOpType() const { return proto.op_type(); }
 
 int64_t onnx_import::normalizeAxis(int64_t axis, int64_t rank) {
   if (axis < -rank || axis >= rank)
@@ -35,18 +41,12 @@ Axes onnx_import::normalizeAxes(ArrayRef<int64_t> axes, int64_t rank) {
 // Inputs and outputs
 //===----------------------------------------------------------------------===//
 
-int64_t Node::getNumInputs() const { return proto.input_size(); }
+int64_t Node::getNumInputs() const { return std::ssize(operands); }
 
 int64_t Node::getNumOutputs() const { return proto.output_size(); }
 
-static const std::string &getInputName(const onnx::NodeProto &proto,
-                                       int64_t index) {
-  return proto.input(static_cast<int>(index));
-}
-
 bool Node::has(int64_t index) const {
-  return index >= 0 && index < getNumInputs() &&
-         scope.lookup(getInputName(proto, index));
+  return index >= 0 && index < getNumInputs() && operands[index].value;
 }
 
 bool Node::wants(int64_t output) const {
@@ -57,13 +57,13 @@ bool Node::wants(int64_t output) const {
 Value Node::value(int64_t index) {
   if (!has(index))
     reject("input {0} is missing", index);
-  return scope.lookup(getInputName(proto, index));
+  return operands[index].value;
 }
 
 Array Node::input(int64_t index) {
   if (!isa<ArrayType>(value(index).getType()))
     unsupported("'{0}' is not a tensor of a supported type and known rank",
-                getInputName(proto, index));
+                operands[index].name);
   return importer.refine(value(index));
 }
 
@@ -71,7 +71,7 @@ Array Node::input(int64_t index, int64_t rank) {
   Array array = input(index);
   if (rankOf(array) != rank)
     reject("'{0}' must have {1} axes, but has the shape {2}",
-           getInputName(proto, index), rank, toString(shapeOf(array)));
+           operands[index].name, rank, toString(shapeOf(array)));
   return array;
 }
 
@@ -79,14 +79,14 @@ Array Node::inputOfRankAtLeast(int64_t index, int64_t rank) {
   Array array = input(index);
   if (rankOf(array) < rank)
     reject("'{0}' must have at least {1} axes, but has the shape {2}",
-           getInputName(proto, index), rank, toString(shapeOf(array)));
+           operands[index].name, rank, toString(shapeOf(array)));
   return array;
 }
 
 Array Node::floats(int64_t index) {
   Array array = input(index);
   if (!typeOf(array).isFloat())
-    reject("'{0}' must hold floats, not {1}", getInputName(proto, index),
+    reject("'{0}' must hold floats, not {1}", operands[index].name,
            elementTypeOf(array));
   return array;
 }
@@ -101,7 +101,7 @@ SmallVector<Array> Node::inputs(int64_t first) {
 Array Node::indices(int64_t index) {
   Array array = input(index);
   if (typeOf(array).isFloat())
-    reject("'{0}' must hold integers, not {1}", getInputName(proto, index),
+    reject("'{0}' must hold integers, not {1}", operands[index].name,
            elementTypeOf(array));
   return b.cast(array, b.getI64Type());
 }
@@ -109,7 +109,7 @@ Array Node::indices(int64_t index) {
 Array Node::scalar(int64_t index) {
   Array array = input(index);
   equate(typeOf(array).getNumElements(), 1,
-         "the count of elements in '" + getInputName(proto, index) + "'");
+         ("the count of elements in '" + operands[index].name + "'").str());
   return b.reshape(array, {});
 }
 
@@ -136,8 +136,8 @@ Array Node::list(int64_t index, StringRef attribute) {
     return b.extents(Shape(ArrayRef(getInts(attribute))));
   Array array = indices(index);
   if (rankOf(array) > 1)
-    reject("'{0}' must be a list, but has the shape {1}",
-           getInputName(proto, index), toString(shapeOf(array)));
+    reject("'{0}' must be a list, but has the shape {1}", operands[index].name,
+           toString(shapeOf(array)));
   return b.reshape(array, typeOf(array).getNumElements());
 }
 
@@ -155,6 +155,27 @@ SmallVector<Array> Node::items(int64_t index, StringRef attribute) {
   for (int64_t i : llvm::seq(length))
     scalars.push_back(b.reshape(b.sliceAxis(vector, 0, i, 1), {}));
   return scalars;
+}
+
+Results Node::values(int64_t first) const {
+  Results values;
+  for (int64_t index = first; index < getNumInputs(); ++index)
+    values.push_back(operands[index].value);
+  return values;
+}
+
+Shape Node::getDeclaredShape(int64_t output) {
+  const onnx::TypeProto *type =
+      wants(output) && scope.depth == 0
+          ? importer.declaredTypes.lookup(
+                proto.output(static_cast<int>(output)))
+          : nullptr;
+  if (!type || !type->tensor_type().has_shape())
+    unsupported("the file does not give the shape of its output");
+  return llvm::map_to_vector<4>(
+      type->tensor_type().shape().dim(), [&](const auto &dim) -> Extent {
+        return dim.has_dim_value() ? dim.dim_value() : -1;
+      });
 }
 
 //===----------------------------------------------------------------------===//
@@ -307,10 +328,9 @@ Axes Node::getConstants(int64_t index, StringRef attribute) {
     return getInts(attribute);
   std::optional<Shape> extents = evaluate(list(index));
   if (!extents)
-    unsupported("'{0}' must be known before it runs",
-                getInputName(proto, index));
+    unsupported("'{0}' must be known before it runs", operands[index].name);
   return llvm::map_to_vector<4>(*extents, [&](Extent extent) {
-    return fix(extent, "'" + getInputName(proto, index) + "'");
+    return fix(extent, ("'" + operands[index].name + "'").str());
   });
 }
 
@@ -365,6 +385,20 @@ int64_t Node::fix(Extent extent, StringRef what) {
 //===----------------------------------------------------------------------===//
 // The rest of the model
 //===----------------------------------------------------------------------===//
+
+Results Node::importAs(StringRef opType, ArrayRef<Value> inputs) {
+  Node standard(importer, proto, scope, /*opset=*/INT64_MAX);
+  standard.operands.clear();
+  for (Value input : inputs) {
+    const Operand *own = llvm::find_if(
+        operands, [&](const Operand &given) { return given.value == input; });
+    standard.operands.push_back(
+        {own == operands.end() ? "an operand" : own->name, input});
+  }
+  Results results = RuleTable::get().find("", opType)->apply(standard);
+  read.insert_range(standard.read);
+  return results;
+}
 
 Results Node::leaveOpaque(StringRef reason, TypeRange types) {
   if (scope.isPartOfNode)

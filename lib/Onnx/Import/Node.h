@@ -47,6 +47,7 @@ public:
   graph::GraphBuilder &b;
   /// The version of the node's domain.
   const int64_t opset;
+  StringRef getOpType() const;
 
   //===--------------------------------------------------------------------===//
   // Inputs and outputs
@@ -74,6 +75,11 @@ public:
   Array list(int64_t index, StringRef attribute = {});
   /// The scalars of such a list.
   llvm::SmallVector<Array> items(int64_t index, StringRef attribute = {});
+  /// The inputs from `first` on, with null for those that are left out.
+  Results values(int64_t first = 0) const;
+  /// What the file says of an output's shape. That may be stale, so it is only
+  /// for a node whose inputs do not tell. An axis of no fixed size is -1.
+  Shape getDeclaredShape(int64_t output);
 
   //===--------------------------------------------------------------------===//
   // Attributes. One without a default is required.
@@ -151,6 +157,21 @@ public:
   std::pair<Array, Array> broadcast(Array lhs, Array rhs);
 
   //===--------------------------------------------------------------------===//
+  // One op in terms of another
+  //===--------------------------------------------------------------------===//
+
+  /// What a standard op of the newest opset makes of the node's attributes and
+  /// of `inputs`, any of which may be null.
+  Results importAs(StringRef opType, llvm::ArrayRef<mlir::Value> inputs);
+
+  /// Calls `forward` on copies of `sources`, and gives the gradient by each,
+  /// from the `gradients` of its results. Either list may hold nulls.
+  Results differentiate(
+      llvm::ArrayRef<mlir::Value> sources,
+      llvm::ArrayRef<mlir::Value> gradients,
+      llvm::function_ref<Results(llvm::ArrayRef<mlir::Value>)> forward);
+
+  //===--------------------------------------------------------------------===//
   // Subgraphs
   //===--------------------------------------------------------------------===//
 
@@ -206,6 +227,12 @@ public:
   Array getRows(int64_t index);
 
 private:
+  struct Operand {
+    /// For messages.
+    StringRef name;
+    mlir::Value value;
+  };
+
   const onnx::AttributeProto *find(StringRef name, int type,
                                    bool required) const;
   const onnx::GraphProto &getGraph(StringRef attribute) const;
@@ -215,6 +242,7 @@ private:
   Importer &importer;
   const onnx::NodeProto &proto;
   const Scope &scope;
+  llvm::SmallVector<Operand> operands;
   mutable llvm::SmallPtrSet<const onnx::AttributeProto *, 8> read;
   bool whole = false;
 };

@@ -9,7 +9,14 @@ using namespace headwater;
 using namespace headwater::onnx_import;
 
 RuleTable::RuleTable() {
-  const std::pair<StringRef, void (*)(RuleTable &)> adders[] = {
+  using Family = std::pair<StringRef, void (*)(RuleTable &)>;
+  auto addFamilies = [&](ArrayRef<Family> added) {
+    for (auto [name, addRules] : added) {
+      families.push_back(name);
+      addRules(*this);
+    }
+  };
+  addFamilies({
       {"Elementwise", addElementwiseRules},
       {"Activations", addActivationRules},
       {"Generators", addGeneratorRules},
@@ -33,13 +40,20 @@ RuleTable::RuleTable() {
       {"Quantization", addQuantizationRules},
       {"Packed weights", addPackedWeightRules},
       {"Encodings", addEncodingRules},
+      {"Experimental ops", addExperimentalRules},
       {"ONNX Runtime's fused ops", addFusedRules},
-      {"Training graphs", addTrainingRules},
-  };
-  for (auto [name, addRules] : adders) {
-    families.push_back(name);
-    addRules(*this);
-  }
+      {"Its attentions", addFusedAttentionRules},
+  });
+  for (auto &[name, rule] : rules)
+    rule.mayGainAttributes = name.starts_with("com.microsoft.");
+
+  // These no longer change, and carry the attributes of their forward nodes.
+  addFamilies({
+      {"Its training graphs", addTrainingRules},
+      {"Its gradients", addGradientRules},
+      {"Its recurrent gradients", addRecurrentGradientRules},
+      {"Optimizers", addOptimizerRules},
+  });
 }
 
 const RuleTable &RuleTable::get() {

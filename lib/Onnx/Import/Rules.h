@@ -24,10 +24,21 @@ struct Rule {
     remark = text;
     return *this;
   }
+  /// Names the attributes that make no difference where the rule does not read
+  /// them.
+  Rule &mayIgnore(llvm::ArrayRef<llvm::StringRef> names) {
+    ignored.assign(names.begin(), names.end());
+    return *this;
+  }
 
   graph::Array (*single)(Node &) = nullptr;
   Results (*multiple)(Node &) = nullptr;
   llvm::StringRef family, remark;
+  llvm::SmallVector<llvm::StringRef, 0> ignored;
+  /// ONNX Runtime adds attributes to its ops without a new opset. A node of
+  /// such an op stays opaque if it has one that the rule neither reads nor
+  /// names.
+  bool mayGainAttributes = false;
   bool hasGradient = true;
 };
 
@@ -74,8 +85,13 @@ void addControlFlowRules(RuleTable &table);
 void addPackedWeightRules(RuleTable &table);
 void addQuantizationRules(RuleTable &table);
 void addEncodingRules(RuleTable &table);
+void addExperimentalRules(RuleTable &table);
 void addFusedRules(RuleTable &table);
+void addFusedAttentionRules(RuleTable &table);
 void addTrainingRules(RuleTable &table);
+void addGradientRules(RuleTable &table);
+void addRecurrentGradientRules(RuleTable &table);
+void addOptimizerRules(RuleTable &table);
 
 } // namespace headwater::onnx_import
 

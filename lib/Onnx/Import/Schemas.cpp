@@ -2,6 +2,7 @@
 // or else the types of its results.
 
 #include "Importer.h"
+#include "Rules.h"
 #include "Structure.h"
 
 #include <onnx/checker.h>
@@ -71,15 +72,18 @@ std::string Importer::serialize(onnx::NodeProto node) {
 /// ignore that would give wrong values. Older exporters wrote stray ones, which
 /// mean nothing.
 void Importer::checkAttributesAreKnown(const onnx::NodeProto &node,
-                                       const Scope &scope, const Node &view) {
+                                       const Scope &scope, const Rule &rule,
+                                       const Node &view) {
   constexpr int64_t firstRecentOpset = 24;
   const onnx::OpSchema *schema = findSchema(node, scope);
-  if (!schema ||
-      scope.opsets.lookup(getDomain(node.domain())) < firstRecentOpset)
-    return;
+  auto isKnown = [&](const std::string &name) {
+    if (rule.mayGainAttributes)
+      return llvm::is_contained(rule.ignored, name);
+    return !schema || view.opset < firstRecentOpset ||
+           schema->attributes().contains(name);
+  };
   for (const onnx::AttributeProto &attribute : node.attribute())
-    if (!view.hasRead(attribute) &&
-        !schema->attributes().contains(attribute.name()))
+    if (!view.hasRead(attribute) && !isKnown(attribute.name()))
       unsupported("its attribute '{0}' is not known", attribute.name());
 }
 

@@ -15,17 +15,67 @@ Array onnx_import::softplus(Array x) {
                castLike(log(1 + exp(min(wide, linear))), x));
 }
 
-Array onnx_import::elu(Array x, double alpha) {
+static Array elu(Array x, double alpha) {
   Array isPositive = less(0, x);
   return where(isPositive, x, alpha * (exp(where(isPositive, 0, x)) - 1));
 }
 
-Array onnx_import::hardSigmoid(Array x, double alpha, double beta) {
+static Array hardSigmoid(Array x, double alpha, double beta) {
   return max(min(x * alpha + beta, 1), 0);
 }
 
 static Array leakyRelu(Array x, Array slope) {
   return where(less(0, x), x, x * slope);
+}
+
+static constexpr double kSeluAlpha = 1.67326324235437728,
+                        kSeluGamma = 1.05070098735548049;
+
+std::optional<Activation> Activation::find(StringRef name) {
+  using Numbers = ArrayRef<double>;
+  static const llvm::StringMap<Activation> activations = {
+      {"sigmoid", {[](Array x, Numbers) { return sigmoid(x); }}},
+      {"tanh", {[](Array x, Numbers) { return tanh(x); }}},
+      {"relu",
+       {[](Array x, Numbers) { return x.getBuilder().make<ReluOp>(x); }}},
+      {"softsign", {[](Array x, Numbers) { return x / (1 + abs(x)); }}},
+      {"softplus", {[](Array x, Numbers) { return softplus(x); }}},
+      {"hardswish",
+       {[](Array x, Numbers) { return x * hardSigmoid(x, 1.0 / 6, 0.5); }}},
+      {"elu", {[](Array x, Numbers p) { return elu(x, p[0]); }, {1}}},
+      {"leakyrelu",
+       {[](Array x, Numbers p) {
+          return leakyRelu(x, x.getBuilder().splatLike(p[0], x));
+        },
+        {0.01}}},
+      {"thresholdedrelu",
+       {[](Array x, Numbers p) { return where(less(p[0], x), x, 0); }, {1}}},
+      {"affine", {[](Array x, Numbers p) { return x * p[0] + p[1]; }, {1, 0}}},
+      {"clip",
+       {[](Array x, Numbers p) { return min(max(x, p[0]), p[1]); },
+        {-INFINITY, INFINITY}}},
+      {"hardsigmoid",
+       {[](Array x, Numbers p) { return hardSigmoid(x, p[0], p[1]); },
+        {0.2, 0.5}}},
+      {"parametricsoftplus",
+       {[](Array x, Numbers p) { return p[0] * softplus(p[1] * x); }, {1, 1}}},
+      {"scaledtanh",
+       {[](Array x, Numbers p) { return p[0] * tanh(p[1] * x); }, {1, 1}}},
+      {"selu",
+       {[](Array x, Numbers p) { return elu(x, p[0]) * p[1]; },
+        {kSeluAlpha, kSeluGamma}}}};
+  auto found = activations.find(name.lower());
+  if (found == activations.end())
+    return std::nullopt;
+  return found->second;
+}
+
+Array onnx_import::importActivation(Node &n) {
+  Activation activation = *Activation::find(n.getOpType());
+  StringRef names[] = {"alpha", n.getOpType() == "Selu" ? "gamma" : "beta"};
+  for (auto [parameter, name] : llvm::zip(activation.parameters, names))
+    parameter = n.getFloat(name, parameter);
+  return activation(n.floats(0));
 }
 
 static Array applyGelu(Node &n, Array x) {
@@ -114,15 +164,13 @@ static Results importDropout(Node &n) {
 
 void onnx_import::addActivationRules(RuleTable &table) {
   table.add("Relu", [](Node &n) { return n.b.make<ReluOp>(n.input(0)); });
-  table.add("Sigmoid", [](Node &n) { return sigmoid(n.floats(0)); });
+  for (StringRef name : {"Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Selu",
+                         "Sigmoid", "Softplus", "Softsign", "ThresholdedRelu"})
+    table.add(name, importActivation);
   table.add("Gelu", [](Node &n) { return applyGelu(n, n.floats(0)); });
   table.add("Swish", [](Node &n) { return applySwish(n, n.floats(0)); });
   table.add("GeGLU", gated<applyGelu>);
   table.add("SwiGLU", gated<applySwish>);
-  table.add("LeakyRelu", [](Node &n) {
-    Array x = n.floats(0);
-    return leakyRelu(x, n.b.splatLike(n.getFloat("alpha", 0.01), x));
-  });
   table.add("PRelu", [](Node &n) {
     Array x = n.input(0), slope = n.input(1);
     bool isPerChannel = n.opset < 7 && rankOf(x) > 1 && rankOf(slope) == 1 &&
@@ -130,32 +178,12 @@ void onnx_import::addActivationRules(RuleTable &table) {
     return leakyRelu(x, isPerChannel ? alongAxis(n, slope, x, 1)
                                      : n.broadcastTo(slope, shapeOf(x)));
   });
-  table.add("ThresholdedRelu", [](Node &n) {
-    Array x = n.floats(0);
-    return where(less(n.getFloat("alpha", 1), x), x, 0);
-  });
-  table.add("Elu",
-            [](Node &n) { return elu(n.floats(0), n.getFloat("alpha", 1)); });
-  table.add("Selu", [](Node &n) {
-    return elu(n.floats(0), n.getFloat("alpha", 1.67326324235437728)) *
-           n.getFloat("gamma", 1.05070098735548049);
-  });
   table.add("Celu", [](Node &n) {
     double alpha = n.getFloat("alpha", 1);
     Array x = n.floats(0), isPositive = less(0, x);
     return where(isPositive, x,
                  alpha * (exp(where(isPositive, 0, x) / alpha) - 1));
   });
-  table.add("HardSigmoid", [](Node &n) {
-    return hardSigmoid(n.floats(0), n.getFloat("alpha", 0.2),
-                       n.getFloat("beta", 0.5));
-  });
-  table.add("HardSwish", [](Node &n) {
-    return n.floats(0) * hardSigmoid(n.floats(0), 1.0 / 6, 0.5);
-  });
-  table.add("Softplus", [](Node &n) { return softplus(n.floats(0)); });
-  table.add("Softsign",
-            [](Node &n) { return n.floats(0) / (1 + abs(n.floats(0))); });
   table.add("Mish",
             [](Node &n) { return n.floats(0) * tanh(softplus(n.floats(0))); });
   table.add("Shrink", importShrink);

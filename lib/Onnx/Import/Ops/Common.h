@@ -73,8 +73,20 @@ Array multiplyMatrices(Node &n, Array lhs, Array rhs);
 Array softmax(Array x, int64_t axis, bool log = false);
 Array gelu(Array x, bool approximate);
 Array softplus(Array x);
-Array elu(Array x, double alpha);
-Array hardSigmoid(Array x, double alpha, double beta);
+
+/// An activation as an attribute of another op names it.
+struct Activation {
+  /// With its default parameters. The name may be in any case.
+  static std::optional<Activation> find(llvm::StringRef name);
+
+  Array operator()(Array x) const { return formula(x, parameters); }
+
+  Array (*formula)(Array x, llvm::ArrayRef<double> parameters);
+  llvm::SmallVector<double, 2> parameters;
+};
+/// The rule for an op that has the name of such an activation.
+Array importActivation(Node &n);
+
 /// The result and the mask of a dropout whose ratio and mode are the inputs
 /// `ratioIndex` and the one after it.
 Results dropOut(Node &n, Array x, int64_t ratioIndex);
@@ -84,6 +96,11 @@ Results dropOut(Node &n, Array x, int64_t ratioIndex);
 /// and the inverse deviation.
 Results normalizeLayer(Node &n, Array x, int64_t axis, double epsilon,
                        bool center, int64_t scaleIndex, int64_t shiftIndex);
+/// A group norm with the channels on axis 1. Inputs 1 and 2 scale and shift it.
+Array normalizeGroups(Node &n, Array x, int64_t groups);
+/// A batch norm of the node's inputs. In training, also gives the running mean
+/// and variance, and then those of the batch.
+Results normalizeBatch(Node &n, bool isTraining);
 
 } // namespace headwater::onnx_import
 

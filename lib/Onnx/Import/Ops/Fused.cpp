@@ -1,4 +1,5 @@
-// The forward ops that ONNX Runtime's optimizer fuses standard ones into.
+// The forward ops that ONNX Runtime's optimizers fuse standard ones into, and
+// those that it had before ONNX did.
 
 #include "Common.h"
 
@@ -68,41 +69,114 @@ static Array importFusedMatMul(Node &n) {
   return n.getFloat("alpha", 1) == 1 ? y : y * n.getFloat("alpha");
 }
 
-/// The node's `activation`, with its `parameters`.
-static Array activate(Node &n, Array x, ArrayRef<double> parameters) {
+/// The node's `activation`, whose first parameters are `given`.
+static Array activate(Node &n, Array x, ArrayRef<double> given) {
   StringRef name = n.getString("activation");
-  if (name == "Relu")
-    return n.b.make<ReluOp>(x);
-  if (name == "Sigmoid")
-    return sigmoid(x);
-  if (name == "Tanh")
-    return tanh(x);
-  if (name == "LeakyRelu" && !parameters.empty())
-    return where(less(0, x), x, x * parameters[0]);
-  if (name == "HardSigmoid" && parameters.size() == 2)
-    return hardSigmoid(x, parameters[0], parameters[1]);
-  if (name != "Clip" || parameters.size() != 2)
+  std::optional<Activation> activation = Activation::find(name);
+  if (!activation)
     unsupported("its activation is {0}", name);
-  return clamp(x, n.b.splatLike(parameters[0], x),
-               n.b.splatLike(parameters[1], x));
-}
-
-/// What the standard op makes of the node's inputs and attributes.
-static Array importAs(Node &n, StringRef opType) {
-  return n.b(RuleTable::get().find("", opType)->apply(n)[0]);
+  for (auto [parameter, value] : llvm::zip(activation->parameters, given))
+    parameter = value;
+  return (*activation)(x);
 }
 
 static Array importFusedConv(Node &n) {
-  return activate(n, addInput(n, importAs(n, "Conv"), 3),
-                  n.getFloats("activation_params"));
+  Array y = n.b(n.importAs("Conv", n.values())[0]);
+  return activate(n, addInput(n, y, 3), n.getFloats("activation_params"));
 }
 
 static Array importFusedGemm(Node &n) {
   SmallVector<double> parameters;
-  for (StringRef name : {"activation_alpha", "activation_beta"})
+  for (StringRef name :
+       {"activation_alpha", "activation_beta", "activation_gamma"})
     if (n.has(name))
       parameters.push_back(n.getFloat(name));
-  return activate(n, importAs(n, "Gemm"), parameters);
+  return activate(n, n.b(n.importAs("Gemm", n.values())[0]), parameters);
+}
+
+static Array importGemmFastGelu(Node &n) {
+  Array y = multiplyMatrices(n, n.floats(0), n.floats(1));
+  return gelu(addInput(n, y, 2), /*approximate=*/true);
+}
+
+/// The softmax covers all the axes from `axis` on. The bias has fewer rows,
+/// each of which serves neighbouring ones, or else recurs in turn.
+static Array importBiasSoftmax(Node &n) {
+  Array x = n.floats(0), bias = n.floats(1);
+  Extent width = product(shapeOf(x).drop_front(n.getAxis(rankOf(x), 1)));
+  Extent biases = floorDiv(typeOf(bias).getNumElements(), max(width, 1));
+  Shape rows = {floorDiv(typeOf(x).getNumElements(), max(biases * width, 1)),
+                biases, width};
+  bool isInner = n.getInt("is_inner_broadcast") != 0;
+  if (isInner)
+    std::swap(rows[0], rows[1]);
+  Array sum = n.reshape(x, rows);
+  bias = n.reshape(bias, {biases, width});
+  sum = sum + n.b.unreduce(bias, shapeOf(sum), isInner);
+  return n.b.reshape(softmax(sum, 2), shapeOf(x));
+}
+
+static Results importBiasSoftmaxDropout(Node &n) {
+  Array y = importBiasSoftmax(n);
+  Results results = n.importAs("Dropout", {y, n.has(2) ? n.value(2) : Value(),
+                                           n.b.scalar(1, n.b.getI1Type())});
+  results.push_back(y);
+  return results;
+}
+
+static Array importChannelsLastConv(Node &n) {
+  n.keepWhole();
+  Results inputs = n.values();
+  for (int64_t index : {0, 1}) {
+    Array x = n.inputOfRankAtLeast(index, 3);
+    inputs[index] = moveAxis(x, rankOf(x) - 1, 1);
+  }
+  Array y = n.b(n.importAs("Conv", inputs)[0]);
+  return moveAxis(y, 1, rankOf(y) - 1);
+}
+
+/// Gives the result, and the input with the skip and the bias, if there are
+/// any.
+static Results importGroupNorm(Node &n) {
+  n.keepWhole();
+  n.floats(0);
+  Array x = n.input(0, 4);
+  int64_t channels = n.getFlag("channels_last", true) ? 3 : 1;
+  if (n.has(3)) {
+    Array skip = n.floats(3);
+    if (rankOf(skip) == 2)
+      skip = moveAxis(insertAxis(insertAxis(skip, 1), 1), 3, channels);
+    x = x + n.broadcastTo(skip, shapeOf(x));
+  }
+  if (n.has(4))
+    x = x + alongAxis(n, n.floats(4), x, channels);
+  Array y = normalizeGroups(n, moveAxis(x, channels, 1), n.getInt("groups"));
+  if (n.getInt("activation") != 0)
+    y = y * sigmoid(y);
+  return {moveAxis(y, 1, channels), x};
+}
+
+/// Each run of elements that is as long as the scale has a norm of its own.
+static Array importGatedNorm(Node &n) {
+  n.keepWhole();
+  Array x = n.inputOfRankAtLeast(0, 1);
+  Shape runs(shapeOf(x));
+  runs.push_back(shapeOf(n.input(1, 1))[0]);
+  runs.end()[-2] = floorDiv(runs.end()[-2], max(runs.back(), 1));
+  Array normal = n.b(normalizeLayer(n, n.reshape(x, runs), rankOf(x),
+                                    n.getFloat("epsilon", 1e-5),
+                                    /*center=*/false, 1, -1)[0]);
+  Array gate = widen(n.conform(n.floats(2), shapeOf(x), "the gate"));
+  bool isSigmoid =
+      n.getChoice("activation", {"silu", "swish", "sigmoid"}) == "sigmoid";
+  Array y = widen(n.reshape(normal, shapeOf(gate))) * sigmoid(gate);
+  return castLike(isSigmoid ? y : y * gate, x);
+}
+
+/// A rule for an op that is the standard one of its name.
+static Results importAsStandard(Node &n) {
+  n.keepWhole();
+  return n.importAs(n.getOpType(), n.values());
 }
 
 static Array importScale(Node &n) {
@@ -119,6 +193,7 @@ void onnx_import::addFusedRules(RuleTable &table) {
   table.add("com.microsoft.FastGelu", [](Node &n) {
     return gelu(addInput(n, n.floats(0), 1), /*approximate=*/true);
   });
+  table.add("com.microsoft.GemmFastGelu", importGemmFastGelu);
   table.add("com.microsoft.QuickGelu", [](Node &n) {
     Array x = n.floats(0);
     return x * sigmoid(x * n.getFloat("alpha", 1.702));
@@ -127,15 +202,30 @@ void onnx_import::addFusedRules(RuleTable &table) {
   table.add("com.microsoft.BiasAdd", [](Node &n) {
     return addInput(n, addInput(n, n.floats(0), 1), 2);
   });
-  table.add("com.microsoft.BiasDropout", importBiasDropout);
+  table.add("com.microsoft.BiasDropout", importBiasDropout).mayIgnore({"seed"});
+  table.add("com.microsoft.BiasSoftmax", importBiasSoftmax);
+  table.add("com.microsoft.BiasSoftmaxDropout", importBiasSoftmaxDropout)
+      .mayIgnore({"seed"});
   table.add("com.microsoft.SkipLayerNormalization",
             [](Node &n) { return importSkipNorm(n, /*center=*/true); });
   table.add("com.microsoft.SkipSimplifiedLayerNormalization",
             [](Node &n) { return importSkipNorm(n, /*center=*/false); });
-  table.add("com.microsoft.EmbedLayerNormalization", importEmbedNorm);
-  table.add("com.microsoft.FusedMatMul", importFusedMatMul);
-  table.add("com.microsoft.TransposeMatMul", importFusedMatMul);
-  table.add("com.microsoft.FusedConv", importFusedConv);
-  table.add("com.microsoft.FusedGemm", importFusedGemm);
+  table.add("com.microsoft.EmbedLayerNormalization", importEmbedNorm)
+      .mayIgnore({"mask_index_type"});
+  table.add("com.microsoft.GroupNorm", importGroupNorm);
+  table.add("com.microsoft.SkipGroupNorm", importGroupNorm);
+  table.add("com.microsoft.GatedRMSNorm", importGatedNorm);
+  for (StringRef name :
+       {"com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul"})
+    table.add(name, importFusedMatMul)
+        .mayIgnore({"transA", "transB", "transBatchA", "transBatchB"});
+  table.add("com.microsoft.FusedConv", importFusedConv)
+      .mayIgnore({"kernel_shape"});
+  table.add("com.microsoft.NhwcConv", importChannelsLastConv)
+      .mayIgnore({"kernel_shape"});
+  table.add("com.microsoft.FusedGemm", importFusedGemm).mayIgnore({"beta"});
   table.add("com.microsoft.Scale", importScale);
+  for (StringRef name : {"com.microsoft.GatherND", "com.microsoft.GridSample",
+                         "com.microsoft.Trilu"})
+    table.add(name, importAsStandard);
 }

@@ -95,8 +95,10 @@ static Array importNegativeLogLikelihood(Node &n) {
 void onnx_import::addLossRules(RuleTable &table) {
   table.add("SoftmaxCrossEntropyLoss", importCrossEntropy);
   table.add("NegativeLogLikelihoodLoss", importNegativeLogLikelihood);
-  table.add("com.microsoft.SoftmaxCrossEntropyLossInternal",
-            importCrossEntropy);
-  table.add("com.microsoft.NegativeLogLikelihoodLossInternal",
-            importNegativeLogLikelihood);
+  table.add("com.microsoft.SoftmaxCrossEntropyLossInternal", importCrossEntropy)
+      .mayIgnore({"ignore_index"});
+  table
+      .add("com.microsoft.NegativeLogLikelihoodLossInternal",
+           importNegativeLogLikelihood)
+      .mayIgnore({"ignore_index"});
 }

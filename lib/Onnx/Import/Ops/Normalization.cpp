@@ -70,11 +70,9 @@ static Array importInstanceNorm(Node &n) {
   return scaleChannels(n, normalize(n, x, getRange(2, rankOf(x))));
 }
 
-static Array importGroupNorm(Node &n) {
-  Array x = getChannels(n);
-  int64_t groups = n.getInt("num_groups");
+Array onnx_import::normalizeGroups(Node &n, Array x, int64_t groups) {
   if (groups < 1)
-    reject("`num_groups` is {0}", groups);
+    reject("it has {0} groups", groups);
   Shape shape(shapeOf(x));
   shape[1] = floorDiv(shape[1], groups);
   shape.insert(shape.begin() + 1, groups);
@@ -85,7 +83,7 @@ static Array importGroupNorm(Node &n) {
   return scaleChannels(n, n.b.reshape(y, shapeOf(x)));
 }
 
-static Results importBatchNorm(Node &n) {
+Results onnx_import::normalizeBatch(Node &n, bool isTraining) {
   GraphBuilder &b = n.b;
   n.markBuffer(3);
   n.markBuffer(4);
@@ -98,7 +96,6 @@ static Results importBatchNorm(Node &n) {
   };
   Array oldMean = getVector(3), oldVariance = getVector(4);
 
-  bool isTraining = n.opset < 14 ? n.wants(1) : n.getFlag("training_mode");
   if (n.isEvaluating() || !isTraining) {
     Array deviation = sqrt(castLike(oldVariance, widen(x)) +
                            n.getFloat("epsilon", kDefaultEpsilon));
@@ -128,6 +125,11 @@ static Results importBatchNorm(Node &n) {
   return {b.reshape(scaleChannels(n, normalize(n, x, axes)), shapeOf(input)),
           blend(oldMean, mean), blend(oldVariance, variance),
           castLike(mean, oldMean), castLike(variance, oldMean)};
+}
+
+static Results importBatchNorm(Node &n) {
+  return normalizeBatch(n,
+                        n.opset < 14 ? n.wants(1) : n.getFlag("training_mode"));
 }
 
 static Array importMeanVarianceNorm(Node &n) {
@@ -178,7 +180,9 @@ void onnx_import::addNormalizationRules(RuleTable &table) {
     table.add(name,
               [](Node &n) { return importLayerNorm(n, /*center=*/false); });
   table.add("InstanceNormalization", importInstanceNorm);
-  table.add("GroupNormalization", importGroupNorm);
+  table.add("GroupNormalization", [](Node &n) {
+    return normalizeGroups(n, getChannels(n), n.getInt("num_groups"));
+  });
   table.add("BatchNormalization", importBatchNorm)
       .note("The running statistics are buffers");
   table.add("MeanVarianceNormalization", importMeanVarianceNorm);

@@ -14,8 +14,10 @@ class Packing {
 public:
   Packing(Node &n, int64_t defaultBlock);
 
-  /// The first `length` numbers in each row of bytes, low bits first.
-  Array unpack(Array bytes, Extent length) const;
+  /// The first `length` numbers in each row of bytes.
+  Array unpack(Array bytes, Extent length, bool highFirst = false) const;
+  /// Each block's element, for each of the first `length` numbers.
+  Array repeat(Array perBlock, Extent length) const;
   /// `scales` and `zeros` have one element for each block. `zeros` may be null.
   Array dequantize(Array numbers, Array scales, Array zeros) const;
   Extent countBytes(Extent length) const { return ceilDiv(length * bits, 8); }
@@ -36,7 +38,7 @@ Packing::Packing(Node &n, int64_t defaultBlock)
     reject("its block size is {0}, which is no power of 2 from 16 on", block);
 }
 
-Array Packing::unpack(Array bytes, Extent length) const {
+Array Packing::unpack(Array bytes, Extent length, bool highFirst) const {
   GraphBuilder &b = n.b;
   if (!elementTypeOf(bytes).isUnsignedInteger(8))
     unsupported("its packed numbers are of type {0}", elementTypeOf(bytes));
@@ -44,6 +46,8 @@ Array Packing::unpack(Array bytes, Extent length) const {
   Shape shape(shapeOf(bytes));
   shape.push_back(8 / bits);
   Array shifts = castLike(b.iota(shape, last + 1) * b.extent(bits), bytes);
+  if (highFirst)
+    shifts = static_cast<double>(8 - bits) - shifts;
   Array fields =
       b.binary<ShiftRightOp>(b.unreduce(bytes, shape, last + 1), shifts);
   fields = fields & b.splatLike((1 << bits) - 1, fields);
@@ -52,30 +56,35 @@ Array Packing::unpack(Array bytes, Extent length) const {
   return b.sliceAxis(b.reshape(fields, shape), last, 0, length);
 }
 
-Array Packing::dequantize(Array numbers, Array scales, Array zeros) const {
+Array Packing::repeat(Array perBlock, Extent length) const {
   GraphBuilder &b = n.b;
-  int64_t last = rankOf(numbers) - 1;
-  auto repeat = [&](Array perBlock) {
-    Shape shape(shapeOf(perBlock));
-    shape.push_back(block);
-    Array repeated = b.unreduce(castLike(perBlock, scales), shape, last + 1);
-    shape.pop_back();
-    shape.back() *= block;
-    return b.sliceAxis(b.reshape(repeated, shape), last, 0,
-                       shapeOf(numbers)[last]);
-  };
+  int64_t last = rankOf(perBlock) - 1;
+  Shape shape(shapeOf(perBlock));
+  shape.push_back(block);
+  Array repeated = b.unreduce(perBlock, shape, last + 1);
+  shape.pop_back();
+  shape.back() *= block;
+  return b.sliceAxis(b.reshape(repeated, shape), last, 0, length);
+}
+
+Array Packing::dequantize(Array numbers, Array scales, Array zeros) const {
+  Extent length = shapeOf(numbers).back();
   Array values = castLike(numbers, scales);
-  return (zeros ? values - repeat(zeros) : values - (1 << (bits - 1))) *
-         repeat(scales);
+  return (zeros ? values - repeat(castLike(zeros, scales), length)
+                : values - (1 << (bits - 1))) *
+         repeat(scales, length);
+}
+
+static std::pair<Extent, Extent> getMatrixSize(Node &n) {
+  int64_t depth = n.getInt("K"), width = n.getInt("N");
+  if (depth < 1 || width < 1 || depth > Extent::kMaxSymbol / width)
+    reject("its weight has the shape [{0}, {1}]", depth, width);
+  return {depth, width};
 }
 
 static Array importMatMulNBits(Node &n) {
   Packing packing(n, /*defaultBlock=*/0);
-  Extent depth = n.getInt("K"), width = n.getInt("N");
-  if (!isProvablyLess(0, depth) || !isProvablyLess(0, width))
-    reject("its weight has the shape {0}", toString({depth, width}));
-  // This allows less precision, and does not ask for it.
-  n.getInt("accuracy_level", 0);
+  auto [depth, width] = getMatrixSize(n);
   if (n.getFlag("weight_prepacked") || n.has(4) ||
       typeOf(n.input(1)).getNumElements() == 0)
     unsupported("its weight is reordered or left out");
@@ -99,6 +108,48 @@ static Array importMatMulNBits(Node &n) {
       packing.dequantize(numbers, castLike(getRows(2, blocks), x), zeros);
   Array y = multiplyMatrices(n, x, moveAxis(weight, 0, 1));
   return n.has(5) ? y + alongAxis(n, n.floats(5), y, rankOf(y) - 1) : y;
+}
+
+/// What each four bits stand for in bitsandbytes' two formats, as a share of
+/// their block's largest magnitude.
+static Array getCodebook(Node &n) {
+  static constexpr float kFloats[] = {
+      0.0F,         0.0052083335F,  0.6666667F,   1.0F,
+      0.33333334F,  0.5F,           0.16666667F,  0.25F,
+      0.0F,         -0.0052083335F, -0.6666667F,  -1.0F,
+      -0.33333334F, -0.5F,          -0.16666667F, -0.25F};
+  // The quantiles of a normal distribution.
+  static constexpr float kNormals[] = {
+      -1.0F,        -0.6961928F,  -0.52507305F,  -0.3949175F,
+      -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
+      0.0795803F,   0.1609302F,   0.2461123F,    0.33791524F,
+      0.44070983F,  0.562617F,    0.72295684F,   1.0F};
+  int64_t kind = n.getInt("quant_type");
+  if (kind != 0 && kind != 1)
+    reject("`quant_type` is {0}, but must be 0 or 1", kind);
+  return n.b.constant(
+      DenseElementsAttr::get(RankedTensorType::get(16, n.b.getF32Type()),
+                             ArrayRef(kind == 0 ? kFloats : kNormals)));
+}
+
+/// The blocks run through the whole of the weight, which is [N, K].
+static Array importMatMulBnb4(Node &n) {
+  GraphBuilder &b = n.b;
+  Packing packing(n, /*defaultBlock=*/0);
+  auto [depth, width] = getMatrixSize(n);
+  Extent count = depth * width;
+  n.markBuffer(2);
+  Array x = n.floats(0),
+        bytes = n.reshape(n.input(1), packing.countBytes(count));
+  Array codes =
+      b.cast(packing.unpack(bytes, count, /*highFirst=*/true), b.getI64Type());
+  Array scales =
+      n.reshape(castLike(n.floats(2), x), packing.countBlocks(count));
+  Array weight = b.reshape(b.take(castLike(getCodebook(n), x), codes, 0) *
+                               packing.repeat(scales, count),
+                           {width, depth});
+  return multiplyMatrices(
+      n, x, n.getFlag("transB", true) ? moveAxis(weight, 0, 1) : weight);
 }
 
 static Array importGatherBlockQuantized(Node &n) {
@@ -129,7 +180,11 @@ static Array importGatherBlockQuantized(Node &n) {
 
 void onnx_import::addPackedWeightRules(RuleTable &table) {
   table.add("com.microsoft.MatMulNBits", importMatMulNBits)
-      .note("The weight is frozen; without `g_idx` or prepacking");
+      .note("The weight is frozen; without `g_idx` or prepacking")
+      .mayIgnore({"accuracy_level"});
+  table.add("com.microsoft.MatMulBnb4", importMatMulBnb4)
+      .note("The weight is frozen")
+      .mayIgnore({"training_mode"});
   table.add("com.microsoft.GatherBlockQuantized", importGatherBlockQuantized)
       .flat()
       .note("Of rows of a table of bytes; an index out of range is an error");

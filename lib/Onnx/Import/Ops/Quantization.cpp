@@ -129,10 +129,12 @@ static Array importQLinearConv(Node &n) {
 }
 
 void onnx_import::addQuantizationRules(RuleTable &table) {
-  table.add("QuantizeLinear", importQuantize).flat();
-  table.add("DequantizeLinear", importDequantize)
-      .flat()
-      .note("Gives a frozen weight");
+  for (std::string domain : {"", "com.microsoft."}) {
+    table.add(domain + "QuantizeLinear", importQuantize).flat();
+    table.add(domain + "DequantizeLinear", importDequantize)
+        .flat()
+        .note("Gives a frozen weight");
+  }
   table.add("DynamicQuantizeLinear", importDynamicQuantize).flat();
   table.add("MatMulInteger", importMatMulInteger).flat();
   table.add("ConvInteger", importConvInteger).flat();

@@ -8,13 +8,6 @@ using namespace headwater::graph;
 using namespace headwater::onnx_import;
 
 namespace {
-struct Activation {
-  Array operator()(Array x) const;
-
-  std::string name;
-  double alpha = 0, beta = 0, clip = 0;
-};
-
 /// One direction of a recurrent layer.
 struct Cell {
   /// The columns of `gates` that belong to gate `index`.
@@ -28,14 +21,22 @@ struct Cell {
     Array sum = n.b.matmul(state, {0, 2}, rows, {1, 2}, {0, 1});
     return bias ? sum + alongAxis(n, getGate(bias, first, count), sum, 1) : sum;
   }
+  /// Activation `index`, of `sum` within the node's `clip`.
+  Array activate(int64_t index, Array sum) const {
+    double clip = n.getFloat("clip", 0);
+    return activations[index](clip > 0 ? max(min(sum, clip), -clip) : sum);
+  }
 
   Node &n;
   Extent hidden;
   ArrayRef<Activation> activations;
   Array recurrence, bias, peepholes;
+  /// Whether a step also gives what ONNX Runtime keeps for its gradient.
+  bool keepsGates = false;
 };
 
-/// The hidden state, and for an LSTM the cell state.
+/// The hidden state, and for an LSTM the cell state. After a step, whatever is
+/// kept of it follows.
 using State = SmallVector<Array, 2>;
 
 struct Layer {
@@ -46,42 +47,8 @@ struct Layer {
 };
 } // namespace
 
-Array Activation::operator()(Array x) const {
-  if (clip > 0)
-    x = max(min(x, clip), -clip);
-  if (name == "sigmoid")
-    return sigmoid(x);
-  if (name == "tanh")
-    return tanh(x);
-  if (name == "relu")
-    return x.getBuilder().make<ReluOp>(x);
-  if (name == "affine")
-    return x * alpha + beta;
-  if (name == "leakyrelu")
-    return where(less(0, x), x, x * alpha);
-  if (name == "thresholdedrelu")
-    return where(less(alpha, x), x, 0);
-  if (name == "scaledtanh")
-    return alpha * tanh(beta * x);
-  if (name == "hardsigmoid")
-    return hardSigmoid(x, alpha, beta);
-  if (name == "elu")
-    return elu(x, alpha);
-  if (name == "softsign")
-    return x / (1 + abs(x));
-  if (name == "softplus")
-    return softplus(x);
-  reject("'{0}' is not an activation", name);
-}
-
 static SmallVector<Activation> getActivations(Node &n, const Layer &layer,
                                               int64_t numDirections) {
-  // The activations that take an alpha, and perhaps a beta, with their
-  // defaults.
-  static const llvm::StringMap<SmallVector<double, 2>> parameters = {
-      {"affine", {1, 0}},          {"leakyrelu", {0.01}},
-      {"thresholdedrelu", {1}},    {"scaledtanh", {1, 1}},
-      {"hardsigmoid", {0.2, 0.5}}, {"elu", {1}}};
   SmallVector<StringRef> names = n.getStrings("activations");
   size_t count = layer.defaultActivations.size() * numDirections;
   if (names.empty())
@@ -92,36 +59,37 @@ static SmallVector<Activation> getActivations(Node &n, const Layer &layer,
 
   SmallVector<double> alphas = n.getFloats("activation_alpha");
   SmallVector<double> betas = n.getFloats("activation_beta");
-  ArrayRef<double> alphasLeft = alphas, betasLeft = betas;
+  ArrayRef<double> unused[] = {alphas, betas};
   SmallVector<Activation> activations;
   for (StringRef name : names) {
-    Activation activation{.name = name.lower(), .clip = n.getFloat("clip", 0)};
-    SmallVector<double, 2> defaults = parameters.lookup(activation.name);
-    if (!defaults.empty())
-      activation.alpha =
-          alphasLeft.empty() ? defaults[0] : alphasLeft.consume_front();
-    if (defaults.size() > 1)
-      activation.beta =
-          betasLeft.empty() ? defaults[1] : betasLeft.consume_front();
-    activations.push_back(activation);
+    std::optional<Activation> activation = Activation::find(name);
+    if (!activation)
+      reject("'{0}' is not an activation", name);
+    for (auto [parameter, given] : llvm::zip(activation->parameters, unused))
+      if (!given.empty())
+        parameter = given.consume_front();
+    activations.push_back(*activation);
   }
   return activations;
 }
 
 static State stepRnn(const Cell &cell, Array gates, const State &state) {
-  return {cell.activations[0](gates + cell.recur(state[0], 0, 1))};
+  return {cell.activate(0, gates + cell.recur(state[0], 0, 1))};
 }
 
 static State stepGru(const Cell &cell, Array gates, const State &state) {
   Array h = state[0];
   Array both =
-      cell.activations[0](cell.getGate(gates, 0, 2) + cell.recur(h, 0, 2));
+      cell.activate(0, cell.getGate(gates, 0, 2) + cell.recur(h, 0, 2));
   Array update = cell.getGate(both, 0), reset = cell.getGate(both, 1);
   Array past = cell.n.getFlag("linear_before_reset")
                    ? reset * cell.recur(h, 2, 1)
                    : cell.recur(reset * h, 2, 1);
-  return {(1 - update) * cell.activations[1](cell.getGate(gates, 2) + past) +
-          update * h};
+  Array candidate = cell.activate(1, cell.getGate(gates, 2) + past);
+  State next = {(1 - update) * candidate + update * h};
+  if (cell.keepsGates)
+    next.push_back(concatenate(cell.n, {both, candidate}, 1));
+  return next;
 }
 
 static State stepLstm(const Cell &cell, Array gates, const State &state) {
@@ -132,22 +100,26 @@ static State stepLstm(const Cell &cell, Array gates, const State &state) {
     if (cell.peepholes)
       sum =
           sum + c * alongAxis(cell.n, cell.getGate(cell.peepholes, gate), c, 1);
-    return cell.activations[0](sum);
+    return cell.activate(0, sum);
   };
   Array input = open(Input, state[1]);
   Array forget =
       cell.n.getFlag("input_forget") ? 1 - input : open(Forget, state[1]);
-  Array c = forget * state[1] +
-            input * cell.activations[1](cell.getGate(gates, Candidate));
-  Activation squash = cell.activations[2];
-  squash.clip = 0;
-  return {open(Output, c) * squash(c), c};
+  Array candidate = cell.activate(1, cell.getGate(gates, Candidate));
+  Array c = forget * state[1] + input * candidate, output = open(Output, c);
+  State next = {output * cell.activations[2](c), c};
+  if (cell.keepsGates)
+    next.append(
+        {c, concatenate(cell.n, {input, output, forget, candidate}, 1)});
+  return next;
 }
 
 /// Runs one direction over `gates`, which is [time, batch, gate]. Returns the
-/// hidden state at every step, and leaves the last one in `state`.
-static Array runDirection(const Cell &cell, const Layer &layer, Array gates,
-                          State &state, bool backward) {
+/// hidden state at every step and then what else is kept, and leaves the last
+/// one in `state`.
+static SmallVector<Array> runDirection(const Cell &cell, const Layer &layer,
+                                       Array gates, State &state,
+                                       bool backward) {
   Node &n = cell.n;
   Extent length = shapeOf(gates)[0];
   auto step = [&](Array trip, ArrayRef<Value> carried) {
@@ -166,14 +138,18 @@ static Array runDirection(const Cell &cell, const Layer &layer, Array gates,
     return llvm::to_vector_of<Value>(next);
   };
   Results results = repeat(n, length, llvm::to_vector_of<Value>(state), step);
-  Array outputs = n.b(results.pop_back_val());
-  state = llvm::map_to_vector<2>(results, std::ref(n.b));
-  return backward ? flip(outputs) : outputs;
+  SmallVector<Array> stacks = {n.b(results.pop_back_val())};
+  for (Value kept : llvm::drop_begin(results, state.size()))
+    stacks.push_back(n.b(kept));
+  for (auto [last, result] : llvm::zip(state, results))
+    last = n.b(result);
+  return backward ? llvm::map_to_vector(stacks, flip) : stacks;
 }
 
-static Results importLayer(Node &n, const Layer &layer) {
+static Results importLayer(Node &n, const Layer &layer, bool keepsGates) {
   GraphBuilder &b = n.b;
-  n.keepWhole();
+  if (!keepsGates)
+    n.keepWhole();
   StringRef direction =
       n.getChoice("direction", {"forward", "reverse", "bidirectional"});
   int64_t numDirections = direction == "bidirectional" ? 2 : 1;
@@ -185,7 +161,7 @@ static Results importLayer(Node &n, const Layer &layer) {
   SmallVector<Activation> activations = getActivations(n, layer, numDirections);
   size_t numActivations = layer.defaultActivations.size();
 
-  SmallVector<SmallVector<Array>> outputs(1 + layer.numStates);
+  SmallVector<SmallVector<Array>> stacks, lasts(layer.numStates);
   for (int64_t i : llvm::seq(numDirections)) {
     auto getWeights = [&](int64_t index, Shape shape, StringRef name) {
       shape.insert(shape.begin(), numDirections);
@@ -194,6 +170,7 @@ static Results importLayer(Node &n, const Layer &layer) {
     Cell cell{n, hidden,
               ArrayRef(activations).slice(i * numActivations, numActivations),
               getWeights(2, {width, hidden}, "R")};
+    cell.keepsGates = keepsGates;
     Extent features = shapeOf(n.input(1, 3))[2];
     Array gates = b.matmul(
         n.conform(x, {shapeOf(x)[0], shapeOf(x)[1], features}, "X"), {0, 1, 3},
@@ -213,25 +190,42 @@ static Results importLayer(Node &n, const Layer &layer) {
                                    stateShape, "the initial state")
                        : b.splat(0, typeOf(x).withShape(stateShape)),
           0, i));
-    outputs[0].push_back(
-        runDirection(cell, layer, gates, state, direction == "reverse" || i));
-    for (auto [output, last] : llvm::zip(llvm::drop_begin(outputs), state))
-      output.push_back(last);
+    SmallVector<Array> steps =
+        runDirection(cell, layer, gates, state, direction == "reverse" || i);
+    stacks.resize(steps.size());
+    for (auto [all, one] : llvm::zip(stacks, steps))
+      all.push_back(one);
+    for (auto [all, one] : llvm::zip(lasts, state))
+      all.push_back(one);
   }
 
-  Results results = {moveAxis(stack(n, outputs[0], 1), 2, 2 * batchAxis)};
-  for (ArrayRef<Array> parts : llvm::drop_begin(outputs))
+  Results results = {moveAxis(stack(n, stacks[0], 1), 2, 2 * batchAxis)};
+  for (ArrayRef<Array> parts : lasts)
     results.push_back(stack(n, parts, 1 - batchAxis));
+  for (ArrayRef<Array> parts : llvm::drop_begin(stacks))
+    results.push_back(stack(n, parts, 1));
   return results;
 }
 
+template <bool KeepsGates>
+static Results importGru(Node &n) {
+  return importLayer(n, {3, 1, {"Sigmoid", "Tanh"}, stepGru}, KeepsGates);
+}
+
+template <bool KeepsGates>
+static Results importLstm(Node &n) {
+  return importLayer(n, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, stepLstm},
+                     KeepsGates);
+}
+
 void onnx_import::addRecurrentRules(RuleTable &table) {
-  table.add("RNN",
-            [](Node &n) { return importLayer(n, {1, 1, {"Tanh"}, stepRnn}); });
-  table.add("GRU", [](Node &n) {
-    return importLayer(n, {3, 1, {"Sigmoid", "Tanh"}, stepGru});
+  table.add("RNN", [](Node &n) {
+    return importLayer(n, {1, 1, {"Tanh"}, stepRnn}, /*keepsGates=*/false);
   });
-  table.add("LSTM", [](Node &n) {
-    return importLayer(n, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, stepLstm});
-  });
+  table.add("GRU", importGru<false>);
+  table.add("LSTM", importLstm<false>);
+  table.add("com.microsoft.GRUTraining", importGru<true>)
+      .mayIgnore({"hidden_size", "clip", "linear_before_reset"});
+  table.add("com.microsoft.LSTMTraining", importLstm<true>)
+      .mayIgnore({"hidden_size", "clip", "input_forget"});
 }

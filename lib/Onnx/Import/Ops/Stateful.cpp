@@ -133,8 +133,39 @@ static Results importLinearAttention(Node &n) {
   return results;
 }
 
+/// ONNX Runtime had these ops first, and has options for its decoding loops.
+template <Results (*Standard)(Node &)>
+static Results withoutOptions(Node &n) {
+  for (StringRef name :
+       {"channels_last", "input_channel_offset", "input_channels",
+        "state_length", "state_update_capacity", "state_window"})
+    if (n.getInt(name, 0) != 0)
+      unsupported("it has `{0}`, which is not supported", name);
+  if (n.getInt("ndim", 1) != 1 || n.getInt("state_channels_last", -1) > 0)
+    unsupported("its input or its state has another layout");
+  return Standard(n);
+}
+
+/// Gives the decay and the beta of a linear attention.
+static Results importAttentionGates(Node &n) {
+  n.keepWhole();
+  Array x = widen(n.input(0, 3));
+  Array decay = softplus(x + alongAxis(n, n.floats(1), x, 2)) *
+                alongAxis(n, n.floats(2), x, 2);
+  return {castLike(decay, n.floats(0)),
+          n.has(3) ? sigmoid(n.floats(3)) : Array()};
+}
+
 void onnx_import::addStatefulRules(RuleTable &table) {
   table.add("CausalConvWithState", importCausalConv);
-  table.add("LinearAttention", importLinearAttention)
-      .note("Takes a token at a time, as a recurrent layer does");
+  table.add("com.microsoft.CausalConvWithState",
+            withoutOptions<importCausalConv>);
+  table.add("com.microsoft.LinearAttentionGate", importAttentionGates);
+  StringRef recurs = "Takes a token at a time, as a recurrent layer does";
+  table.add("LinearAttention", importLinearAttention).note(recurs);
+  table
+      .add("com.microsoft.LinearAttention",
+           withoutOptions<importLinearAttention>)
+      .note(recurs)
+      .mayIgnore({"chunk_size"});
 }

@@ -136,22 +136,6 @@ static Array importConvTranspose(Node &n) {
                         window.dilations, window.before, groups));
 }
 
-/// The inputs are the result's gradient, and the input and the kernel of a
-/// Conv.
-static Results importConvGradient(Node &n) {
-  GraphBuilder &b = n.b;
-  auto conv = convolve(n, n.floats(1), n.floats(2)).getDefiningOp<ConvOp>();
-  Array dy = n.conform(n.floats(0), shapeOf(conv), "the gradient");
-  Value x = conv.getInput(), kernel = conv.getKernel();
-  return {b.make<ConvTransposeOp>(x.getType(), dy, kernel, conv.getStrides(),
-                                  conv.getDilations(), conv.getPads(),
-                                  conv.getGroups()),
-          b.make<ConvKernelOp>(kernel.getType(), x, dy, conv.getStrides(),
-                               conv.getDilations(), conv.getPads(),
-                               conv.getGroups()),
-          b.sum(dy, getAxes(rankOf(dy), 1))};
-}
-
 /// Adds each tap of each block into the image that it was cut from.
 static Array importCol2Im(Node &n) {
   GraphBuilder &b = n.b;
@@ -387,7 +371,6 @@ void onnx_import::addWindowRules(RuleTable &table) {
     return addBias(n, convolve(n, n.floats(0), n.floats(1)));
   });
   table.add("ConvTranspose", importConvTranspose);
-  table.add("com.microsoft.ConvGrad", importConvGradient);
   table.add("Col2Im", importCol2Im);
   table.add("MaxPool", importMaxPool);
   table.add("MaxUnpool", importMaxUnpool);

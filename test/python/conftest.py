@@ -3,8 +3,10 @@
 import fcntl
 import hashlib
 import importlib.metadata
+import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -72,6 +74,21 @@ def package(headwater, monkeypatch):
     monkeypatch.setenv("HEADWATER_BIN", str(headwater.folder))
     if torch := sys.modules.get("torch"):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def ort_api(request, headwater):
+    python = request.config.getoption("ort_training_python")
+    if not python:
+        pytest.skip("no --ort-training-python")
+
+    def call(**job):
+        command = [python, Path(__file__).with_name("ort_training.py"), json.dumps(job)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr[-2000:]
+        return json.loads(done.stdout)
+
+    return call
 
 
 @pytest.fixture

@@ -199,7 +199,9 @@ FORWARD = {
         "float[n, 2, 5, 5] x, float[3, 2, 2, 2] w",
         'y = ms.FusedConv <activation = "Clip", activation_params = [-3.0, 0.0], kernel_shape = [2, 2]> (x, w)',
     ),
-    "transposed_product": Graph("float[n, 4, 3] a, float[5, 4] b", "y = ms.FusedMatMul <transA = 1, transB = 1> (a, b)"),
+    "transposed_product": Graph(
+        "float[n, 4, 3] a, float[5, 4] b", "y = ms.FusedMatMul <transA = 1, transB = 1> (a, b)"
+    ),
     "gather": Graph("float[3, 3, t] x, int64[n, 2] at", "y = ms.GatherND (x, at)"),
     "triangle": Graph("float[n, t, 4] x, int64 k", "y = ms.Trilu <upper = 0> (x, k)"),
     "sampling": Graph("float[n, 2, 4, 5] x, float[n, 3, 2, 2] grid", "y = ms.GridSample (x, grid)"),
@@ -229,7 +231,8 @@ FORWARD = {
     ),
     "tokens_without_padding": Graph(
         "float[n, t, 3] x, int64[4] real",
-        """tokens, dims = ms.FlattenAndUnpad (x, real) waves = Cos (tokens) y = ms.PadAndUnflatten (waves, real, dims)""",
+        """tokens, dims = ms.FlattenAndUnpad (x, real) waves = Cos (tokens)
+        y = ms.PadAndUnflatten (waves, real, dims)""",
         lambda x, real: x.cos() * torch.isin(torch.arange(10), real).view(2, 5, 1),
         given={"real": [0, 1, 5, 8]},
     ),
@@ -272,7 +275,9 @@ BACKWARD = {
         lambda x: functional.leaky_relu(x, 0.2),
     ),
     "quick_gelu": backward(
-        "float[n, 4] x, float[n, 4] dy", "dx = ms.QuickGeluGrad <alpha = 1.5> (dy, x)", lambda x: x * (1.5 * x).sigmoid()
+        "float[n, 4] x, float[n, 4] dy",
+        "dx = ms.QuickGeluGrad <alpha = 1.5> (dy, x)",
+        lambda x: x * (1.5 * x).sigmoid(),
     ),
     "quotient": backward(
         "float[n, 1, 3] a, float[t, 1] b, float[n, t, 3] dy",

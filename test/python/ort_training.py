@@ -1,6 +1,7 @@
 """Drives ONNX Runtime's training API. It runs on the interpreter that --ort-training-python names, with a job as JSON.
 
 {"generate": MODEL, "folder": DIR, ...}: writes artifacts; the other keys are those of `generate` below.
+{"differentiate": MODEL, ...}: writes a gradient graph, and what it gives.
 {"train": DIR, ...}: trains, and prints what `train` returns.
 """
 
@@ -37,6 +38,21 @@ def generate(generate, folder, trained, frozen=(), loss=None, optimizer="AdamW")
     )
 
 
+def differentiate(differentiate, data, by, graph, results):
+    """Every tensor that a recurrent layer keeps for its gradient is an output too."""
+    options, native = onnxruntime.SessionOptions(), onnxruntime.capi._pybind_state
+    forward = native.get_optimized_model(Path(differentiate).read_bytes(), set(by), options)
+    builder = native.GradientGraphBuilder(forward, {"loss"}, set(by), "loss", options)
+    builder.build()
+    model = onnx.load_from_string(builder.get_model())
+    kept = [name for node in model.graph.node if node.op_type.endswith("Training") for name in node.output if name]
+    model.graph.output.extend(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in kept)
+    onnx.save(model, graph)
+    session = onnxruntime.InferenceSession(graph)
+    values = session.run(None, dict(np.load(data)))
+    np.savez(results, **{output.name: value for output, value in zip(session.get_outputs(), values)})
+
+
 def train(train, data, lr, steps, inference=(), save=None, **names):
     """Each step takes all of `data`. With `inference`, those outputs are exported as inference.onnx.
 
@@ -63,4 +79,5 @@ def train(train, data, lr, steps, inference=(), save=None, **names):
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    print(json.dumps((generate if "generate" in job else train)(**job)))
+    (action,) = (action for action in (generate, differentiate, train) if action.__name__ in job)
+    print(json.dumps(action(**job)))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import check_cases
@@ -16,21 +15,6 @@ STEPS, LR = 10, 0.01
 STORED = Path(__file__).parent / "stored" / "ort-artifacts"
 IMAGES = {"x": random_floats(6, 2, 5, 5), "labels": np.arange(6) % 3}
 HEAD = ["--loss", "cross-entropy"]
-
-
-@pytest.fixture
-def ort_api(request, headwater):
-    python = request.config.getoption("ort_training_python")
-    if not python:
-        pytest.skip("no --ort-training-python")
-
-    def call(**job):
-        command = [python, Path(__file__).with_name("ort_training.py"), json.dumps(job)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-        assert done.returncode == 0, done.stderr[-2000:]
-        return json.loads(done.stdout)
-
-    return call
 
 
 def write_network(dropout=0.0):

@@ -62,6 +62,35 @@ def test_an_accumulator_runs_and_is_written_back(headwater):
     assert [node.op_type for node in onnx.load("optimized.onnx").graph.node] == ["InPlaceAccumulatorV2"]
 
 
+def test_a_graph_that_onnxruntime_has_differentiated(headwater, ort_api):
+    model = write("""m (float[4, 2, 9, 9] x, float[3, 2, 2, 2] k, float[3] scale, float[3] shift, float[1, 8, 9] w,
+            float[1, 8, 2] r, float[1, 6, 2] w2, float[1, 6, 2] r2, float[1, 16] b, float[1, 12] b2,
+            float[1, 3, 2] h0, float[1, 3, 2] c0) => (float loss)
+        <float[3] old = {1, 1, 1}, int64[3] rows = {4, 3, 9}, int64[3] steps = {4, 3, 2}> {
+        maps = Conv (x, k)
+        normal, mean, variance = BatchNormalization <training_mode = 1> (maps, scale, shift, old, old)
+        active = LeakyRelu (normal)
+        largest = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (active)
+        smooth = AveragePool <kernel_shape = [2, 2]> (largest)
+        tokens = Reshape (smooth, rows)
+        all, h, c = LSTM <hidden_size = 2> (tokens, w, r, b, "", h0, c0)
+        states = Reshape (all, steps)
+        y, last = GRU <hidden_size = 2> (states, w2, r2, b2, "", h)
+        bound = Exp (c)
+        ratios = Div (y, bound)
+        loss = ReduceSum <keepdims = 0> (ratios)
+    }""")
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in onnx.load(model).graph.input}
+    inputs = {name: random_floats(*(dim.dim_value for dim in dims), seed=len(name)) for name, dims in shapes.items()}
+    np.savez("data.npz", **inputs)
+    ort_api(differentiate=model, data="data.npz", by=list(inputs), graph="theirs.onnx", results="expected.npz")
+    expected = dict(np.load("expected.npz"))
+    assert len(expected) > 1 + len(inputs)
+    check_cases.compare("run", headwater.run("theirs.onnx", inputs), expected)
+    headwater("optimize", "theirs.onnx", "-o", "optimized.onnx")
+    check_cases.compare("optimize", evaluate("optimized.onnx", inputs), expected)
+
+
 def test_adamw_on_sequences_runs_and_is_written_back(headwater):
     import torch
 

@@ -161,6 +161,8 @@ static SmallVector<Array> unpackInputs(Node &n) {
     parts.push_back(n.floats(last));
     return parts;
   }
+  // These are the images of diffusion models, whose scores would fill a GPU.
+  n.keepWhole();
   Array packed = n.input(last, 5);
   n.equate(shapeOf(packed)[3], 3 - last, "the count of packed parts");
   for (int64_t part : llvm::seq(3 - last))

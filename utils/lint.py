@@ -20,6 +20,8 @@ ROOT = Path(__file__).resolve().parents[1]
 BUILD = Path(os.environ["HEADWATER_BUILD"])
 CACHE = Path(os.environ["HEADWATER_CACHE"], "lint")
 PYTHON_TOOLS = Path(os.environ["HEADWATER_VENV"], "bin")
+KERNEL_FLAGS = ["-xcuda", "--cuda-device-only", "-nocudainc", "-nocudalib", "--cuda-gpu-arch=sm_90a"]
+KERNEL_FLAGS += ["--cuda-feature=+ptx83", "-std=c++20", "-Iinclude", "-w", "-fno-caret-diagnostics"]
 
 
 def run(*command: str | Path) -> bool:
@@ -50,8 +52,20 @@ def tidy_alike(paths: list[Path]) -> bool:
     return clean
 
 
+def check_format(names: list[str], fix: bool) -> bool:
+    return run("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *names)
+
+
+def check_kernels(names: list[str], fix: bool, format_only: bool) -> bool:
+    """The runtime's GPU kernels include next to nothing, so clang-tidy itself is quick on them."""
+    formatted, sources = check_format(names, fix), [name for name in names if name.endswith(".cu")]
+    if format_only or not sources:
+        return formatted
+    return run("clang-tidy", "--quiet", r"--header-filter=\.cuh$", *sources, "--", *KERNEL_FLAGS) and formatted
+
+
 def check_cpp(names: list[str], fix: bool, format_only: bool) -> bool:
-    formatted = run("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *names)
+    formatted = check_format(names, fix)
     if format_only:
         return formatted
     database = BUILD / "compile_commands.json"
@@ -92,7 +106,7 @@ def main() -> int:
     args = parser.parse_args()
 
     files, clean, count = list_files(args.paths), True, 0
-    for suffixes, check in (((".cpp", ".h"), check_cpp), ((".py",), check_python)):
+    for suffixes, check in (((".cpp", ".h"), check_cpp), ((".cu", ".cuh"), check_kernels), ((".py",), check_python)):
         if names := [name for name in files if name.endswith(suffixes)]:
             clean &= check(names, args.fix, args.format_only)
             count += len(names)

@@ -50,6 +50,33 @@ def test_each_epoch_is_a_new_order_that_the_seed_decides(headwater):
     assert order(1) == rows != order(2)
 
 
+def test_a_graph_trains_as_one_batch(headwater, device):
+    import torch
+
+    text = """graph (float[nodes, 4] x, int64[edges] source, float[edges, 2] target) => (float loss) {
+        features = MatMul (x, w)
+        messages = Gather (features, source)
+        errors = Sub (messages, target)
+        loss = ReduceSumSquare <keepdims = 0> (errors)
+    }"""
+    model = write_model(text, {"w": random_floats(4, 2)})
+    data = {"x": random_floats(9, 4), "source": np.arange(20) % 9, "target": random_floats(20, 2)}
+    flags = ["--optimizer", "sgd", "--clip-norm", 0, "--lr", 0.01, "--steps", 3]
+    losses = headwater.train(model, data, "--batch-size", 20, *flags).column("loss")
+
+    w = torch.tensor(random_floats(4, 2), requires_grad=True)
+    x, source, target = map(torch.tensor, data.values())
+    for actual in losses:
+        loss = ((x @ w)[source] - target).square().sum()
+        assert actual == pytest.approx(loss.item(), rel=1e-5)
+        w = w - 0.01 * torch.autograd.grad(loss, w)[0]
+
+    command = ["train", model, "--data", "data.npz", "-o", "out.onnx"]
+    headwater.refuses(*command, "--batch-size", 19, saying=["'source' has 20 rows", "--batch-size 20"])
+    np.savez("data.npz", **data | {"target": random_floats(19, 2)})
+    headwater.refuses(*command, "--batch-size", 20, saying=["'target'", "edges"])
+
+
 def test_a_fixed_batch_size_is_used_and_the_rest_is_reported(headwater):
     result = headwater.train(write_probe(rows=3), numbered_rows(7), "--lr", 0, "--no-shuffle")
     assert result.column("loss") == pytest.approx([1, 4])

@@ -67,20 +67,34 @@ absl::StatusOr<Dataset> Dataset::create(const TensorFile &file,
     leader = candidates.begin();
   dataset.numRows = leader->stored.shape[0];
 
+  // If no input is cut, their first axes need not agree.
+  int64_t longest = dataset.numRows;
+  for (const Column &column : candidates)
+    if (!couldBeTable(column))
+      longest = std::max(longest, column.stored.shape[0]);
+  bool isOneBatch = options.batchSize >= longest;
+
   for (const Column &column : candidates) {
     const InputInfo &input = column.input;
     if (column.stored.shape[0] == dataset.numRows) {
       dataset.columns.push_back(column);
-    } else if (couldBeTable(column) &&
-               input.shape[0] != leader->input.shape[0]) {
+    } else if (couldBeTable(column) ? input.shape[0] != leader->input.shape[0]
+                                    : isOneBatch && !input.shape[0]) {
       ABSL_ASSIGN_OR_RETURN(dataset.wholeTensors[input.name],
                             file.readAs(input.name, input.dtype));
     } else {
-      return absl::InvalidArgumentError(fmt::format(
+      std::string message = fmt::format(
           "{}: '{}' has {} rows, but '{}' has {}; batches are cut along the "
           "first axis of every shape, so they must agree",
           dataset.path, input.name, column.stored.shape[0], leader->input.name,
-          dataset.numRows));
+          dataset.numRows);
+      if (!input.shape[0] && !leader->input.shape[0])
+        message +=
+            fmt::format("\nnote: if the arrays are meant as one batch, "
+                        "such as a graph's nodes and edges, --batch-size "
+                        "{} takes them whole",
+                        longest);
+      return absl::InvalidArgumentError(message);
     }
   }
   if (dataset.numRows == 0)

@@ -22,7 +22,8 @@ public:
   };
 
   /// Finds each of the model's inputs in the file. Scalars, and tables whose
-  /// fixed first extent is unrelated to the rows, go whole into every batch.
+  /// fixed first extent is unrelated to the rows, go whole into every batch. So
+  /// does any input, if the batch size that is asked for would cut none.
   static absl::StatusOr<Dataset> create(const TensorFile &file,
                                         std::span<const InputInfo> inputs,
                                         const Options &options);

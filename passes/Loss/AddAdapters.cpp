@@ -96,11 +96,15 @@ FailureOr<SmallVector<BlockArgument>> AddAdapters::findTargets(Model model) {
            weight.use_empty() ||
            (targets.empty() && !llvm::all_of(weight.getUses(), isLayer));
   });
-  if (named->empty())
-    return emitError(model.getFunction().getLoc())
-           << "there is no matrix to adapt"
-           << (targets.empty() ? "" : " among --lora-targets");
-  return named;
+  if (!named->empty())
+    return named;
+  InFlightDiagnostic error =
+      emitError(model.getFunction().getLoc())
+      << "there is no matrix to adapt"
+      << (targets.empty() ? "" : " among --lora-targets");
+  error.attachNote()
+      << "only a float parameter takes an adapter; a quantized weight does not";
+  return error;
 }
 
 LogicalResult AddAdapters::addAdapters(Model model) {

@@ -10,7 +10,7 @@ import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 from torch.nn import functional
 
-SIZES = {"n": 2, "t": 5}
+SIZES = {"n": 2, "t": 5, "m": 2, "c": 6}
 SCHEMAS = {schema.name: schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft"}
 
 
@@ -83,6 +83,24 @@ def grouped_query(attributes="", past=0, new=5, lengths=(5, 5), more="", rest=""
     return Graph(inputs, node, given={"last": np.array(lengths) - 1, "total": past + new} | given)
 
 
+def borrowed_cache(queries):
+    inputs = f"""float[n, {queries}, 64] q, float[n, 0, 16] none, float[n, 1, 6, 16] k, float[n, 1, 6, 16] v,
+        int32[n] last, int32 total, float[16, 8] cos, float[16, 8] sin"""
+    node = """y, keys, values = ms.GroupQueryAttention <num_heads = 4, kv_num_heads = 1, do_rotary = 1>
+        (q, none, none, k, v, last, total, cos, sin)"""
+    return Graph(inputs, node, given={"last": [5, 5], "total": 6})
+
+
+def linear_attention(queries, keys, rule="gated_delta"):
+    """With four value heads."""
+    inputs = f"""float[n, t, {3 * queries}] q, float[n, t, {3 * keys}] k, float[n, t, 8] v, float[n, 4, 3, 2] past,
+        float[n, t, 4] a, float[4] shift, float[4] scale, float[n, t, 4] b"""
+    nodes = f"""decay, beta = ms.LinearAttentionGate (a, shift, scale, b)
+        y, state = ms.LinearAttention <q_num_heads = {queries}, kv_num_heads = 4, update_rule = "{rule}">
+            (q, k, v, past, decay, beta)"""
+    return Graph(inputs, nodes)
+
+
 def fused_gemm(activation, parameters=""):
     node = f'y = ms.FusedGemm <activation = "{activation}" {parameters}> (a, b, c)'
     return Graph("float[n, 4] a, float[4, 3] b, float[3] c", node)
@@ -99,13 +117,17 @@ FORWARD = {
     "grouped_query_prompt": grouped_query(", do_rotary = 1"),
     "grouped_query_looking_ahead": grouped_query(", causal = 0"),
     "grouped_query_looking_ahead_later": grouped_query(", causal = 0", **LATER_TOKEN),
-    "grouped_query_at_positions": grouped_query(", do_rotary = 1", **POSITIONS, **LATER_TOKEN, positions=[[9], [2]]),
+    "grouped_query_at_positions": grouped_query(
+        ", do_rotary = 1", **POSITIONS, **LATER_TOKEN, positions=[[9], [2]]
+    ),
     "grouped_query_prompt_at_positions": grouped_query(
-        ", do_rotary = 1", **POSITIONS, positions=[[3, 4, 5, 6, 7], [3, 4, 5, 6, 7]]
+        ", do_rotary = 1", **POSITIONS, positions=[[3, 4, 0, 1, 2], [1, 1, 0, 1, 2]]
     ),
     "grouped_query_with_a_bias": grouped_query(", softcap = 0.5", more=", float[1, 4, 5, 5] b", rest=', "", b'),
     "grouped_query_with_a_bias_later": grouped_query(more=", float[n, 1, 1, 7] b", rest=', "", b', **LATER_TOKEN),
     "grouped_query_with_sinks": grouped_query(", local_window_size = 3", more=", float[4] s", rest=', "", "", s'),
+    "prompt_in_a_borrowed_cache": borrowed_cache(queries=6),
+    "token_in_a_borrowed_cache": borrowed_cache(queries=1),
     "grouped_query_smoothed": grouped_query(", smooth_softmax = 1"),
     "grouped_query_with_norms": Graph(
         "float[n, t, 64] q, float[n, t, 32] k, float[n, t, 32] v, int32[n] last, int32 total, float[16] a, float[16] b",
@@ -128,7 +150,7 @@ FORWARD = {
     ),
     "projected_attention": Graph(
         "float[n, t, 6] x, float[6, 24] w, float[24] b, int32[n] lengths",
-        "y = ms.Attention <num_heads = 2, past_present_share_buffer = 0> (x, w, b, lengths)",
+        "y = ms.Attention <num_heads = 2, past_present_share_buffer = 1> (x, w, b, lengths)",
         given={"lengths": [5, 2]},
     ),
     "rotary": Graph(
@@ -163,7 +185,7 @@ FORWARD = {
         lambda x, w, b: torch.conv2d(x.movedim(3, 1), w.movedim(3, 1), b, (2, 1), (1, 0), groups=2).movedim(1, 3),
     ),
     "group_norm": Graph(
-        "float[n, t, 3, 6] x, float[6] scale, float[6] shift",
+        "float[n, t, 3, c] x, float[6] scale, float[6] shift",
         "y = ms.GroupNorm <groups = 2, activation = 1> (x, scale, shift)",
         lambda *inputs: functional.silu(group_norm(*inputs)),
     ),
@@ -185,12 +207,10 @@ FORWARD = {
         "float[n, 3, t] x, float[3, 1, 3] w, float[3] b, float[n, 3, 4] past",
         'y, state = ms.CausalConvWithState <activation = "silu", dilation = 2> (x, w, b, past)',
     ),
-    "linear_attention": Graph(
-        """float[n, t, 12] q, float[n, t, 6] k, float[n, t, 4] v, float[n, 2, 3, 2] past, float[n, t, 2] a,
-        float[2] shift, float[2] scale, float[n, t, 2] b""",
-        """decay, beta = ms.LinearAttentionGate (a, shift, scale, b)
-        y, state = ms.LinearAttention <q_num_heads = 4, kv_num_heads = 2> (q, k, v, past, decay, beta)""",
-    ),
+    "linear_attention_of_more_queries": linear_attention(8, 4),
+    "linear_attention_of_fewer_queries": linear_attention(2, 4),
+    "linear_attention_of_fewer_keys": linear_attention(4, 2, "gated"),
+    "linear_attention_of_more_values": linear_attention(2, 2),
     "product_and_elu": fused_gemm("Elu", ", activation_alpha = 0.3"),
     "product_and_selu": fused_gemm("Selu", ", activation_alpha = 1.0, activation_gamma = 2.0"),
     "product_and_softsign": fused_gemm("Softsign"),
@@ -198,6 +218,9 @@ FORWARD = {
     "convolution_and_clip": Graph(
         "float[n, 2, 5, 5] x, float[3, 2, 2, 2] w",
         'y = ms.FusedConv <activation = "Clip", activation_params = [-3.0, 0.0], kernel_shape = [2, 2]> (x, w)',
+    ),
+    "convolution_and_sum": Graph(
+        "float[n, 2, 5, 5] x, float[3, 2, 2, 2] w, float[3] b, float[n, 3, 4, 4] z", "y = ms.FusedConv (x, w, b, z)"
     ),
     "transposed_product": Graph(
         "float[n, 4, 3] a, float[5, 4] b", "y = ms.FusedMatMul <transA = 1, transB = 1> (a, b)"
@@ -285,6 +308,9 @@ BACKWARD = {
         torch.div,
         "float[] da, float[] db",
     ),
+    "quotient_of_two_lengths": backward(
+        "float[n] a, float[m] b, float[n] dy", "da, db = ms.DivGrad (dy, a, b)", torch.div, "float[] da, float[] db"
+    ),
     "softmax_without_dropout": backward(
         "float[n, 3, t] x, float[1, 1, t] b, float[n, 3, t] dy",
         """none = Constant <value_float = 0.0> ()
@@ -321,6 +347,13 @@ BACKWARD = {
         "float[n, t, 3] x, int64[n, 4, 1] at, float[n, 4, 3] dy",
         "shape = Shape (x) dx = ms.GatherNDGrad <batch_dims = 1> (shape, at, dy)",
         lambda x, at: x.take_along_dim(at, 1),
+    ),
+    "tuples_of_a_given_shape": backward(
+        "float[n, t] x, int64[2] shape, int64[4, 1] at, float[4, t] dy",
+        "dx = ms.GatherNDGrad (shape, at, dy)",
+        lambda x, shape, at: x[at[:, 0]],
+        shape=[2, 5],
+        at=[[0], [1], [1], [0]],
     ),
     "convolution": backward(
         "float[n, 6, 9] x, float[3, 2, 3] w, float[3] b, float[n, 3, 4] dy",

@@ -72,7 +72,7 @@ def test_a_gradient_op_runs_and_becomes_standard(headwater, device, name):
         ("product_and_gelu", "from_a_later_release", 1, "'from_a_later_release' is not known"),
         ("grouped_query_prompt", "sliding_window_cache", 1, "slides"),
         ("grouped_query_prompt", "k_quant_type", "PER_TENSOR", "quantized"),
-        ("projected_attention", "past_present_share_buffer", 1, "shared cache"),
+        ("grouped_query_prompt", "local_window_size", 0, "window is empty"),
         ("causal_convolution", "channels_last", 1, "channels_last"),
         ("lstm", "direction", "reverse", "plain LSTM"),
     ],

@@ -34,6 +34,7 @@ headwater_compiler_sources(
   Ops/FusedAttention.cpp
   Ops/Generators.cpp
   Ops/Gradients.cpp
+  Ops/GroupQueryAttention.cpp
   Ops/Heads.cpp
   Ops/Indexing.cpp
   Ops/Losses.cpp

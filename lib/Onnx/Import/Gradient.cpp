@@ -65,7 +65,7 @@ Results Node::differentiate(ArrayRef<Value> sources, ArrayRef<Value> gradients,
     // One number stands for that gradient of every element.
     if (rankOf(dy) != 0)
       dy = conform(dy, shapeOf(y), "the gradient");
-    Array term = b.sumAll(refine(y) * dy);
+    Array term = b.sumAll(refine(y) * refine(dy));
     total = total ? total + term : term;
   }
   if (!total)

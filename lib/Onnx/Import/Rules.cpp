@@ -9,14 +9,13 @@ using namespace headwater;
 using namespace headwater::onnx_import;
 
 RuleTable::RuleTable() {
-  using Family = std::pair<StringRef, void (*)(RuleTable &)>;
-  auto addFamilies = [&](ArrayRef<Family> added) {
-    for (auto [name, addRules] : added) {
-      families.push_back(name);
-      addRules(*this);
-    }
-  };
-  addFamilies({
+  const struct {
+    StringRef name;
+    void (*addRules)(RuleTable &);
+    /// ONNX Runtime's training ops no longer change, and those of a backward
+    /// pass carry whatever attributes their forward node has.
+    bool takesAnyAttribute = false;
+  } adders[] = {
       {"Elementwise", addElementwiseRules},
       {"Activations", addActivationRules},
       {"Generators", addGeneratorRules},
@@ -42,18 +41,21 @@ RuleTable::RuleTable() {
       {"Encodings", addEncodingRules},
       {"Experimental ops", addExperimentalRules},
       {"ONNX Runtime's fused ops", addFusedRules},
-      {"Its attentions", addFusedAttentionRules},
-  });
-  for (auto &[name, rule] : rules)
-    rule.mayGainAttributes = name.starts_with("com.microsoft.");
-
-  // These no longer change, and carry the attributes of their forward nodes.
-  addFamilies({
-      {"Its training graphs", addTrainingRules},
-      {"Its gradients", addGradientRules},
-      {"Its recurrent gradients", addRecurrentGradientRules},
-      {"Optimizers", addOptimizerRules},
-  });
+      {"Fused attention", addFusedAttentionRules},
+      {"Attention with a cache", addGroupQueryRules},
+      {"Training graphs", addTrainingRules, true},
+      {"Gradients", addGradientRules, true},
+      {"Recurrent gradients", addRecurrentGradientRules, true},
+      {"Optimizers", addOptimizerRules, true},
+  };
+  for (const auto &family : adders) {
+    families.push_back(family.name);
+    family.addRules(*this);
+    for (auto &[name, rule] : rules)
+      if (rule.family == family.name)
+        rule.mayGainAttributes =
+            !family.takesAnyAttribute && name.starts_with("com.microsoft.");
+  }
 }
 
 const RuleTable &RuleTable::get() {

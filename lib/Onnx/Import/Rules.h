@@ -88,6 +88,7 @@ void addEncodingRules(RuleTable &table);
 void addExperimentalRules(RuleTable &table);
 void addFusedRules(RuleTable &table);
 void addFusedAttentionRules(RuleTable &table);
+void addGroupQueryRules(RuleTable &table);
 void addTrainingRules(RuleTable &table);
 void addGradientRules(RuleTable &table);
 void addRecurrentGradientRules(RuleTable &table);

@@ -96,8 +96,10 @@ Results dropOut(Node &n, Array x, int64_t ratioIndex);
 /// and the inverse deviation.
 Results normalizeLayer(Node &n, Array x, int64_t axis, double epsilon,
                        bool center, int64_t scaleIndex, int64_t shiftIndex);
-/// A group norm with the channels on axis 1. Inputs 1 and 2 scale and shift it.
-Array normalizeGroups(Node &n, Array x, int64_t groups);
+/// A group norm with the channels on axis 1. Inputs 1 and 2 scale and shift
+/// each channel, or else each group.
+Array normalizeGroups(Node &n, Array x, int64_t groups,
+                      bool scalesGroups = false);
 /// A batch norm of the node's inputs. In training, also gives the running mean
 /// and variance, and then those of the batch.
 Results normalizeBatch(Node &n, bool isTraining);

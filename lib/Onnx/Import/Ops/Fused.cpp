@@ -69,9 +69,11 @@ static Array importFusedMatMul(Node &n) {
   return n.getFloat("alpha", 1) == 1 ? y : y * n.getFloat("alpha");
 }
 
-/// The node's `activation`, whose first parameters are `given`.
+/// The node's `activation`, if any, whose first parameters are `given`.
 static Array activate(Node &n, Array x, ArrayRef<double> given) {
-  StringRef name = n.getString("activation");
+  StringRef name = n.has("activation") ? n.getString("activation") : "";
+  if (name.empty())
+    return x;
   std::optional<Activation> activation = Activation::find(name);
   if (!activation)
     unsupported("its activation is {0}", name);
@@ -135,11 +137,9 @@ static Array importChannelsLastConv(Node &n) {
   return moveAxis(y, 1, rankOf(y) - 1);
 }
 
-/// Gives the result, and the input with the skip and the bias, if there are
-/// any.
-static Results importGroupNorm(Node &n) {
+/// Adds the optional skip and bias. Gives the norm of that sum, and the sum.
+static Results importSkipGroupNorm(Node &n) {
   n.keepWhole();
-  n.floats(0);
   Array x = n.input(0, 4);
   int64_t channels = n.getFlag("channels_last", true) ? 3 : 1;
   if (n.has(3)) {
@@ -212,8 +212,8 @@ void onnx_import::addFusedRules(RuleTable &table) {
             [](Node &n) { return importSkipNorm(n, /*center=*/false); });
   table.add("com.microsoft.EmbedLayerNormalization", importEmbedNorm)
       .mayIgnore({"mask_index_type"});
-  table.add("com.microsoft.GroupNorm", importGroupNorm);
-  table.add("com.microsoft.SkipGroupNorm", importGroupNorm);
+  table.add("com.microsoft.GroupNorm", importSkipGroupNorm);
+  table.add("com.microsoft.SkipGroupNorm", importSkipGroupNorm);
   table.add("com.microsoft.GatedRMSNorm", importGatedNorm);
   for (StringRef name :
        {"com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul"})

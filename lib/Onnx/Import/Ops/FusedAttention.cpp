@@ -125,14 +125,14 @@ static void expectAtMost(Node &n, int64_t numInputs, int64_t numOutputs) {
   for (int64_t index : getRange(numInputs, n.getNumInputs()))
     if (n.has(index))
       unsupported("it has input {0}, which is for generating text", index);
-  if (n.wants(numOutputs) || n.getFlag("do_rotary") ||
-      n.getFlag("past_present_share_buffer"))
-    unsupported("it has an output, a rotation or a shared cache that is for "
-                "generating text");
+  if (n.wants(numOutputs) || n.getFlag("do_rotary"))
+    unsupported("it has an output or a rotation that is for generating text");
 }
 
 static Results importMicrosoftAttention(Node &n) {
   expectAtMost(n, 6, 2);
+  if (n.getFlag("past_present_share_buffer") && n.has(4))
+    unsupported("it has a shared cache");
   Array projected = multiplyMatrices(n, n.input(0, 3), n.input(1, 2));
   if (n.has(2))
     projected = projected + alongAxis(n, n.floats(2), projected, 2);
@@ -164,6 +164,7 @@ static SmallVector<Array> unpackInputs(Node &n) {
   // These are the images of diffusion models, whose scores would fill a GPU.
   n.keepWhole();
   Array packed = n.input(last, 5);
+  n.equate(shapeOf(packed)[2], n.getInt("num_heads"), "the count of heads");
   n.equate(shapeOf(packed)[3], 3 - last, "the count of packed parts");
   for (int64_t part : llvm::seq(3 - last))
     parts.push_back(mergeHeads(moveAxis(pick(packed, 3, part), 1, 2)));
@@ -189,151 +190,6 @@ static Results importMultiHeadAttention(Node &n) {
           parts[2]};
 }
 
-//===----------------------------------------------------------------------===//
-// GroupQueryAttention
-//===----------------------------------------------------------------------===//
-
-namespace {
-enum GroupQueryInput : uint8_t {
-  Query,
-  Key,
-  Values,
-  PastKey,
-  PastValues,
-  LastPositions,
-  TotalLength,
-  Cosines,
-  Sines,
-  PositionIds,
-  Bias,
-  Sinks,
-  KeyScale,
-  ValueScale,
-  QueryNorm,
-  KeyNorm,
-  QueryLengths
-};
-} // namespace
-
-/// Writes each row of `x` into the cache in input `index`, from `starts` on.
-/// The cache grows to `length`, and is zero after `x`.
-static Array writeToCache(Node &n, int64_t index, Array x, Array starts,
-                          Extent length) {
-  GraphBuilder &b = n.b;
-  Extent past = shapeOf(n.input(index, 4))[2];
-  Shape shape = {shapeOf(x)[0], max(length, past)};
-  Array position = b.iota(shape, 1), start = b.unreduce(starts, shape, 1);
-  Array source =
-      where(less(position, start), position, position - start + b.extent(past));
-  return b.gather(appendToCache(n, index, x), source, {0, 1, -1, 3}, {0, 2},
-                  Bounds::Skip);
-}
-
-static void requirePlainCache(Node &n) {
-  auto isQuantized = [&](StringRef name) {
-    return n.has(name) && n.getString(name) != "NONE";
-  };
-  if (isQuantized("k_quant_type") || isQuantized("v_quant_type") ||
-      n.has(KeyScale) || n.has(ValueScale) || n.getFlag("sliding_window_cache"))
-    unsupported("its cache is quantized, or slides");
-  if (llvm::any_of(n.values(QueryLengths), std::identity()) || n.wants(3))
-    unsupported("it has padded queries after the prompt, or gives its scores");
-}
-
-/// The heads of the queries, keys and values, after the norms of the first two.
-static SmallVector<Array> getGroupedHeads(Node &n) {
-  int64_t heads = n.getInt("num_heads"), keyHeads = n.getInt("kv_num_heads");
-  SmallVector<Array> parts;
-  if (n.has(Key))
-    for (int64_t index : {Query, Key, Values})
-      parts.push_back(splitHeads(n, n.floats(index), index ? keyHeads : heads));
-  else
-    for (Value part :
-         split(n, splitHeads(n, n.floats(Query), heads + 2 * keyHeads), 1,
-               {heads, keyHeads, keyHeads}))
-      parts.push_back(n.b(part));
-  for (int64_t index : {Query, Key}) {
-    if (!n.has(QueryNorm + index))
-      continue;
-    double epsilon = n.getFloat(index ? "k_norm_epsilon" : "q_norm_epsilon",
-                                n.getFloat("qk_norm_epsilon", 1e-6));
-    parts[index] =
-        n.b(normalizeLayer(n, parts[index], 3, epsilon, /*center=*/false,
-                           QueryNorm + index, -1)[0]);
-  }
-  return parts;
-}
-
-/// A softmax over the keys and one more score for each head, whose share goes
-/// to no key.
-static Array softmaxWithSinks(Node &n, Array scores) {
-  if (!n.has(Sinks) && n.getInt("smooth_softmax", 0) <= 0)
-    return softmax(scores, 3);
-  Array sinks =
-      n.b.splat(0, typeOf(scores).withShape(getKeptShape(shapeOf(scores), 3)));
-  if (n.has(Sinks))
-    sinks = alongAxis(n, n.floats(Sinks), sinks, 1);
-  return n.b.sliceAxis(softmax(concatenate(n, {scores, sinks}, 3), 3), 3, 0,
-                       shapeOf(scores)[3]);
-}
-
-static Results importGroupQueryAttention(Node &n) {
-  GraphBuilder &b = n.b;
-  requirePlainCache(n);
-  SmallVector<Array> parts = getGroupedHeads(n);
-
-  // A prompt starts at 0, and may be padded. Later tokens end at `seqlens_k`.
-  Shape tokens = {shapeOf(parts[Query])[0], shapeOf(parts[Query])[2]};
-  auto getLasts = [&] {
-    return n.reshape(n.indices(LastPositions), tokens[0]);
-  };
-  Array offsets = b.iota(tokens, 1), positions = offsets, starts;
-  Extent length = n.has(PastKey)
-                      ? n.toExtent(castLike(n.scalar(TotalLength), offsets))
-                      : tokens[1];
-  Array isPrompt = equal(b.extent(length), b.extent(tokens[1]));
-  if (n.has(PastKey)) {
-    starts = where(isPrompt, 0, getLasts() + b.extent(1 - tokens[1]));
-    positions = offsets + b.unreduce(starts, tokens, 1);
-  }
-  if (n.getFlag("do_rotary")) {
-    Array rows = positions;
-    if (n.has(PositionIds))
-      rows = n.broadcastTo(n.indices(PositionIds), tokens);
-    auto lookUp = [&](int64_t index) {
-      n.markBuffer(index);
-      return b.take(n.input(index, 2), rows, 0);
-    };
-    Array cosines = lookUp(Cosines), sines = lookUp(Sines);
-    for (int64_t index : {Query, Key})
-      parts[index] = rotate(n, parts[index], cosines, sines);
-  }
-  if (n.has(PastKey))
-    for (int64_t index : {Key, Values})
-      parts[index] =
-          writeToCache(n, PastKey + index - Key, parts[index], starts, length);
-
-  Array scores = capScores(n, getScores(n, parts[Query], parts[Key]));
-  Shape shape(shapeOf(scores));
-  if (n.has(Bias)) {
-    // A cache may have room for more keys than the bias has.
-    Array bias = castLike(n.input(Bias, 4), scores);
-    Shape padded(shapeOf(bias));
-    padded[3] = max(padded[3], shape[3]);
-    bias = b.sliceAxis(b.pad(bias, padded, Shape(4, 0)), 3, 0, shape[3]);
-    scores = scores + n.broadcastTo(bias, shape);
-  }
-  Array key = b.iota(shape, 3),
-        age = b.broadcast(positions, shape, {0, 2}) - key;
-  int64_t window = n.getInt("local_window_size", -1);
-  Array isSeen = window > 0 ? isInRange(age, window) : lessOrEqual(0, age);
-  if (!n.getFlag("causal", true))
-    isSeen = lessOrEqual(key, alongAxis(n, getLasts(), key, 0));
-  Array shares = softmaxWithSinks(n, where(isSeen, scores, -INFINITY));
-  return {mergeHeads(attend(n, shares, parts[Values])), parts[Key],
-          parts[Values]};
-}
-
 void onnx_import::addFusedAttentionRules(RuleTable &table) {
   table.add("com.microsoft.Attention", importMicrosoftAttention)
       .note("Without rotation or a shared cache")
@@ -341,11 +197,6 @@ void onnx_import::addFusedAttentionRules(RuleTable &table) {
   table.add("com.microsoft.MultiHeadAttention", importMultiHeadAttention)
       .note("Without a shared cache")
       .mayIgnore({"mask_filter_value"});
-  table.add("com.microsoft.GroupQueryAttention", importGroupQueryAttention)
-      .note("Without a quantized or sliding cache, or padded later queries")
-      .mayIgnore({"kv_cache_bit_width", "q_norm_epsilon", "k_norm_epsilon",
-                  "qk_norm_epsilon", "qk_output", "rotary_interleaved",
-                  "smooth_softmax"});
   table.add("com.microsoft.RotaryEmbedding", importMicrosoftRotaryEmbedding)
       .mayIgnore({"is_packed_batching", "scale"});
   table.add("com.microsoft.GemmaRotaryEmbedding", importGemmaRotaryEmbedding);

@@ -70,17 +70,25 @@ static Array importInstanceNorm(Node &n) {
   return scaleChannels(n, normalize(n, x, getRange(2, rankOf(x))));
 }
 
-Array onnx_import::normalizeGroups(Node &n, Array x, int64_t groups) {
+Array onnx_import::normalizeGroups(Node &n, Array x, int64_t groups,
+                                   bool scalesGroups) {
   if (groups < 1)
     reject("it has {0} groups", groups);
   Shape shape(shapeOf(x));
   shape[1] = floorDiv(shape[1], groups);
   shape.insert(shape.begin() + 1, groups);
   Array y = normalize(n, n.reshape(x, shape), getRange(2, std::ssize(shape)));
-  // Before opset 21, the scale and the shift are those of a whole group.
-  if (n.opset < 21 && shapeOf(n.input(1)) != shapeOf(x).slice(1, 1))
+  if (scalesGroups)
     return n.b.reshape(scaleChannels(n, y), shapeOf(x));
   return scaleChannels(n, n.b.reshape(y, shapeOf(x)));
+}
+
+static Array importGroupNorm(Node &n) {
+  Array x = getChannels(n);
+  // Before opset 21, the scale and the shift are those of a whole group.
+  return normalizeGroups(n, x, n.getInt("num_groups"),
+                         n.opset < 21 &&
+                             shapeOf(n.input(1)) != shapeOf(x).slice(1, 1));
 }
 
 Results onnx_import::normalizeBatch(Node &n, bool isTraining) {
@@ -180,9 +188,7 @@ void onnx_import::addNormalizationRules(RuleTable &table) {
     table.add(name,
               [](Node &n) { return importLayerNorm(n, /*center=*/false); });
   table.add("InstanceNormalization", importInstanceNorm);
-  table.add("GroupNormalization", [](Node &n) {
-    return normalizeGroups(n, getChannels(n), n.getInt("num_groups"));
-  });
+  table.add("GroupNormalization", importGroupNorm);
   table.add("BatchNormalization", importBatchNorm)
       .note("The running statistics are buffers");
   table.add("MeanVarianceNormalization", importMeanVarianceNorm);

@@ -12,7 +12,7 @@ namespace {
 /// scale and a zero point.
 class Packing {
 public:
-  Packing(Node &n, int64_t defaultBlock);
+  Packing(Node &n, int64_t bits, int64_t defaultBlock);
 
   /// The first `length` numbers in each row of bytes.
   Array unpack(Array bytes, Extent length, bool highFirst = false) const;
@@ -28,9 +28,8 @@ public:
 };
 } // namespace
 
-Packing::Packing(Node &n, int64_t defaultBlock)
-    : n(n), bits(n.getInt("bits", 4)),
-      block(n.getInt("block_size", defaultBlock)) {
+Packing::Packing(Node &n, int64_t bits, int64_t defaultBlock)
+    : n(n), bits(bits), block(n.getInt("block_size", defaultBlock)) {
   n.keepWhole();
   if (bits != 2 && bits != 4 && bits != 8)
     unsupported("its weights have {0} bits", bits);
@@ -83,7 +82,7 @@ static std::pair<Extent, Extent> getMatrixSize(Node &n) {
 }
 
 static Array importMatMulNBits(Node &n) {
-  Packing packing(n, /*defaultBlock=*/0);
+  Packing packing(n, n.getInt("bits", 4), /*defaultBlock=*/0);
   auto [depth, width] = getMatrixSize(n);
   if (n.getFlag("weight_prepacked") || n.has(4) ||
       typeOf(n.input(1)).getNumElements() == 0)
@@ -135,7 +134,7 @@ static Array getCodebook(Node &n) {
 /// The blocks run through the whole of the weight, which is [N, K].
 static Array importMatMulBnb4(Node &n) {
   GraphBuilder &b = n.b;
-  Packing packing(n, /*defaultBlock=*/0);
+  Packing packing(n, /*bits=*/4, /*defaultBlock=*/0);
   auto [depth, width] = getMatrixSize(n);
   Extent count = depth * width;
   n.markBuffer(2);
@@ -153,7 +152,7 @@ static Array importMatMulBnb4(Node &n) {
 }
 
 static Array importGatherBlockQuantized(Node &n) {
-  Packing packing(n, /*defaultBlock=*/128);
+  Packing packing(n, n.getInt("bits", 4), /*defaultBlock=*/128);
   Array table = n.inputOfRankAtLeast(0, 2), indices = n.indices(1);
   int64_t rank = rankOf(table);
   if (normalizeAxis(n.getInt("gather_axis", 0), rank) != 0 ||

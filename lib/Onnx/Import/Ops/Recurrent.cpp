@@ -59,13 +59,13 @@ static SmallVector<Activation> getActivations(Node &n, const Layer &layer,
 
   SmallVector<double> alphas = n.getFloats("activation_alpha");
   SmallVector<double> betas = n.getFloats("activation_beta");
-  ArrayRef<double> unused[] = {alphas, betas};
+  ArrayRef<double> remaining[] = {alphas, betas};
   SmallVector<Activation> activations;
   for (StringRef name : names) {
     std::optional<Activation> activation = Activation::find(name);
     if (!activation)
       reject("'{0}' is not an activation", name);
-    for (auto [parameter, given] : llvm::zip(activation->parameters, unused))
+    for (auto [parameter, given] : llvm::zip(activation->parameters, remaining))
       if (!given.empty())
         parameter = given.consume_front();
     activations.push_back(*activation);

@@ -73,7 +73,8 @@ static Results importLstmGradient(Node &n) {
     return pick(n.conform(n.floats(index), shape, "an input"), axis, 0);
   };
   auto getSteps = [&](int64_t index, int64_t parts) {
-    n.value(index);
+    if (!n.has(index))
+      reject("input {0} is missing", index);
     return get(index, {length, batch, parts * hidden});
   };
   auto getGate = [&](Array all, int64_t gate) {

@@ -49,46 +49,59 @@ static int64_t getHeads(Node &n, StringRef name,
   return heads;
 }
 
-static Results importLinearAttention(Node &n) {
+namespace {
+struct HeadCounts {
+  int64_t queries, keys;
+  /// 0 for as many as there are of keys.
+  int64_t values;
+};
+} // namespace
+
+static int64_t getWidth(Node &n, Array packed) {
+  return n.fix(shapeOf(packed)[2], "the last axis");
+}
+
+static StringRef getUpdateRule(Node &n) {
+  return n.getChoice("update_rule",
+                     {"gated_delta", "gated", "delta", "linear"});
+}
+
+/// The queries and the keys take the places of the node's first two inputs.
+static Results attendLinearly(Node &n, Array query, Array key,
+                              HeadCounts counts) {
   GraphBuilder &b = n.b;
   n.keepWhole();
-  int64_t heads = getHeads(n, "kv_num_heads");
-  int64_t queries = getHeads(n, "q_num_heads");
-  int64_t values = getHeads(n, "v_num_heads", 0);
+  int64_t heads = counts.keys, queries = counts.queries, values = counts.values;
   if (queries % heads != 0 || values % heads != 0 ||
       (values != 0 && queries != heads))
     reject("{0} query heads and {1} value heads do not fit {2} key heads",
            queries, values, heads);
-  StringRef rule =
-      n.getChoice("update_rule", {"gated_delta", "gated", "delta", "linear"});
-  if (n.has(4) != rule.contains("gated") || n.has(5) != rule.contains("delta"))
-    reject("its decay and beta do not fit the rule '{0}'", rule);
 
   int64_t copies = std::max<int64_t>(values / heads, 1);
-  Extent batch = shapeOf(n.input(0, 3))[0], length = shapeOf(n.input(0))[1];
-  auto getWidth = [&](int64_t index, int64_t parts) {
-    return n.fix(shapeOf(n.input(index, 3))[2], "the last axis") / parts;
-  };
-  auto unpack = [&](int64_t index, Shape token) {
-    Array packed =
-        n.conform(n.floats(index), {batch, length, product(token)}, "an input");
+  Extent batch = shapeOf(query)[0], length = shapeOf(query)[1];
+  auto unpack = [&](Array packed, Shape token) {
+    packed = n.conform(packed, {batch, length, product(token)}, "an input");
     token.insert(token.begin(), shapeOf(packed).begin(),
                  shapeOf(packed).end() - 1);
     return b.reshape(widen(packed), token);
   };
-  int64_t keyWidth = getWidth(1, heads), width = getWidth(2, heads * copies);
+  int64_t keyWidth = getWidth(n, key) / heads,
+          width = getWidth(n, n.input(2, 3)) / (heads * copies);
   if (keyWidth == 0 || width == 0)
     reject("its heads have no elements");
-  Array q = unpack(0, {heads, queries / heads, keyWidth});
-  Array k = unpack(1, {heads, keyWidth}), v = unpack(2, {heads, copies, width});
+  Array q = unpack(query, {heads, queries / heads, keyWidth});
+  Array k = unpack(key, {heads, keyWidth}),
+        v = unpack(n.floats(2), {heads, copies, width});
   Array decay, beta;
-  if (n.has(4))
+  if (getUpdateRule(n).contains("gated")) {
+    bool isPerHead = getWidth(n, n.input(4, 3)) == heads * copies;
     decay =
-        exp(unpack(4, {heads, copies,
-                       getWidth(4, heads * copies) == 1 ? 1 : keyWidth, 1}));
-  if (n.has(5))
-    beta = unpack(5, getWidth(5, 1) == 1 ? Shape{1, 1, 1}
-                                         : Shape{heads, copies, 1});
+        exp(unpack(n.floats(4), {heads, copies, isPerHead ? 1 : keyWidth, 1}));
+  }
+  if (getUpdateRule(n).contains("delta"))
+    beta = unpack(n.floats(5), getWidth(n, n.input(5, 3)) == 1
+                                   ? Shape{1, 1, 1}
+                                   : Shape{heads, copies, 1});
 
   Shape stored = {batch, heads * copies, keyWidth, width};
   Array first = n.has(3) ? n.conform(n.floats(3), stored, "the past state")
@@ -133,8 +146,37 @@ static Results importLinearAttention(Node &n) {
   return results;
 }
 
+static Results importLinearAttention(Node &n) {
+  StringRef rule = getUpdateRule(n);
+  if (n.has(4) != rule.contains("gated") || n.has(5) != rule.contains("delta"))
+    reject("its decay and beta do not fit the rule '{0}'", rule);
+  return attendLinearly(n, n.input(0, 3), n.input(1, 3),
+                        {getHeads(n, "q_num_heads"),
+                         getHeads(n, "kv_num_heads"),
+                         getHeads(n, "v_num_heads", 0)});
+}
+
+/// Here `kv_num_heads` counts the value heads. There may be fewer of the
+/// queries or the keys, each of which then serves several.
+static Results importMicrosoftLinearAttention(Node &n) {
+  int64_t heads = getHeads(n, "kv_num_heads"),
+          queries = getHeads(n, "q_num_heads");
+  int64_t size = std::max<int64_t>(getWidth(n, n.input(0, 3)) / queries, 1);
+  auto repeatHeads = [&](Array x) {
+    int64_t given = getWidth(n, x) / size;
+    if (given == 0 || heads % given != 0)
+      return x;
+    Extent batch = shapeOf(x)[0], length = shapeOf(x)[1];
+    x = n.reshape(x, {batch, length, given, size});
+    x = n.b.unreduce(x, {batch, length, given, heads / given, size}, 3);
+    return n.b.reshape(x, {batch, length, Extent(heads) * size});
+  };
+  return attendLinearly(n, repeatHeads(n.input(0)), repeatHeads(n.input(1, 3)),
+                        {std::max(queries, heads), heads, 0});
+}
+
 /// ONNX Runtime had these ops first, and has options for its decoding loops.
-template <Results (*Standard)(Node &)>
+template <Results (*Import)(Node &)>
 static Results withoutOptions(Node &n) {
   for (StringRef name :
        {"channels_last", "input_channel_offset", "input_channels",
@@ -143,7 +185,7 @@ static Results withoutOptions(Node &n) {
       unsupported("it has `{0}`, which is not supported", name);
   if (n.getInt("ndim", 1) != 1 || n.getInt("state_channels_last", -1) > 0)
     unsupported("its input or its state has another layout");
-  return Standard(n);
+  return Import(n);
 }
 
 /// Gives the decay and the beta of a linear attention.
@@ -165,7 +207,7 @@ void onnx_import::addStatefulRules(RuleTable &table) {
   table.add("LinearAttention", importLinearAttention).note(recurs);
   table
       .add("com.microsoft.LinearAttention",
-           withoutOptions<importLinearAttention>)
+           withoutOptions<importMicrosoftLinearAttention>)
       .note(recurs)
       .mayIgnore({"chunk_size"});
 }

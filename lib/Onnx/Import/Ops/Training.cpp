@@ -25,7 +25,7 @@ static Results importYield(Node &n) {
 }
 
 /// A BatchNormalization that also gives the batch's mean and inverse deviation.
-static Results importBatchNorm(Node &n) {
+static Results importBatchNormInternal(Node &n) {
   if (!n.getFlag("training_mode", true))
     unsupported("it is not in training mode");
   Results results = normalizeBatch(n, /*isTraining=*/true);
@@ -78,7 +78,7 @@ static Array importRepad(Node &n) {
 }
 
 void onnx_import::addTrainingRules(RuleTable &table) {
-  table.add("com.microsoft.BatchNormInternal", importBatchNorm);
+  table.add("com.microsoft.BatchNormInternal", importBatchNormInternal);
   table.add("com.microsoft.ReduceSumTraining",
             [](Node &n) { return n.importAs("ReduceSum", n.values()); });
   table.add("com.microsoft.ShrunkenGather",

@@ -117,9 +117,7 @@ FORWARD = {
     "grouped_query_prompt": grouped_query(", do_rotary = 1"),
     "grouped_query_looking_ahead": grouped_query(", causal = 0"),
     "grouped_query_looking_ahead_later": grouped_query(", causal = 0", **LATER_TOKEN),
-    "grouped_query_at_positions": grouped_query(
-        ", do_rotary = 1", **POSITIONS, **LATER_TOKEN, positions=[[9], [2]]
-    ),
+    "grouped_query_at_positions": grouped_query(", do_rotary = 1", **POSITIONS, **LATER_TOKEN, positions=[[9], [2]]),
     "grouped_query_prompt_at_positions": grouped_query(
         ", do_rotary = 1", **POSITIONS, positions=[[3, 4, 0, 1, 2], [1, 1, 0, 1, 2]]
     ),

@@ -92,9 +92,10 @@ def test_an_attribute_that_would_be_ignored_leaves_the_node_opaque(headwater, na
 
 
 @pytest.mark.parametrize("name", ["average_pool_0", "max_pool_0"])
-def test_a_pools_gradient_needs_the_size_of_its_image(headwater, name):
+@pytest.mark.parametrize(("height", "cause"), [({"dim_param": "height"}, "image"), ({"dim_value": 9}, "must be 5")])
+def test_a_pools_gradient_needs_the_size_of_its_image(headwater, name, height, cause):
     model = BACKWARD[name].load()
-    model.graph.output[0].type.tensor_type.shape.dim[2].dim_param = "height"
+    model.graph.output[0].type.tensor_type.shape.dim[2].CopyFrom(onnx.TensorShapeProto.Dimension(**height))
     onnx.save(model, "model.onnx")
     np.savez("inputs.npz", **BACKWARD[name].make_inputs())
-    headwater.refuses("run", "model.onnx", "--inputs", "inputs.npz", "-o", "out.npz", saying=["PoolGrad", "image"])
+    headwater.refuses("run", "model.onnx", "--inputs", "inputs.npz", "-o", "out.npz", saying=["PoolGrad", cause])

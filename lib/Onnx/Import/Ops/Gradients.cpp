@@ -306,6 +306,7 @@ static Results importAveragePoolGradient(Node &n) {
 static Array importMaxPoolGradient(Node &n) {
   GraphBuilder &b = n.b;
   Array dy = n.inputOfRankAtLeast(0, 3), x = getPoolInput(n, dy);
+  dy = n.conform(dy, shapeOf(n.importAs("MaxPool", x)[0]), "the gradient");
   Axes order = getAxes(rankOf(x));
   if (n.getFlag("storage_order"))
     std::reverse(order.begin() + 2, order.end());

@@ -99,3 +99,16 @@ def test_a_pools_gradient_needs_the_size_of_its_image(headwater, name, height, c
     onnx.save(model, "model.onnx")
     np.savez("inputs.npz", **BACKWARD[name].make_inputs())
     headwater.refuses("run", "model.onnx", "--inputs", "inputs.npz", "-o", "out.npz", saying=["PoolGrad", cause])
+
+
+@pytest.mark.parametrize("name", BACKWARD)
+def test_an_input_of_unknown_rank_leaves_a_gradient_op_opaque(headwater, name):
+    for position, value in enumerate(BACKWARD[name].load().graph.input):
+        model = BACKWARD[name].load()
+        node = model.graph.node[-1]
+        if value.name not in node.input:
+            continue
+        model.graph.input[position].type.tensor_type.ClearField("shape")
+        onnx.save(model, "model.onnx")
+        headwater("optimize", "model.onnx", "-o", "optimized.onnx")
+        assert node.op_type in {written.op_type for written in onnx.load("optimized.onnx").graph.node}

@@ -61,6 +61,8 @@ Results Node::differentiate(ArrayRef<Value> sources, ArrayRef<Value> gradients,
   for (auto [result, gradient] : llvm::zip(forward(copies), gradients)) {
     if (!gradient)
       continue;
+    if (!isa<ArrayType>(gradient.getType()))
+      unsupported("a gradient is not a tensor of a known type and rank");
     Array y = refine(b(result)), dy = b.cast(gradient, elementTypeOf(y));
     // One number stands for that gradient of every element.
     if (rankOf(dy) != 0)

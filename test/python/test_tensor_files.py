@@ -1,5 +1,8 @@
 """`headwater run` reads what NumPy and safetensors write, and writes what they read."""
 
+import json
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -7,6 +10,7 @@ import pytest
 from onnx import helper
 from programs import assert_identical
 from safetensors.numpy import load_file, save_file
+from small_models import write_probe
 
 TYPES = [np.dtype(code).name for code in "?bhilBHILefd"]
 
@@ -66,3 +70,11 @@ def test_bfloat16_leaves_in_an_npz_as_float32(headwater):
     values = np.float32([1.5, -(2.0**100)])
     arrays = {"x": values.astype(ml_dtypes.bfloat16)}
     assert_identical(headwater.run(write_copier(arrays), arrays), {"x'": values})
+
+
+@pytest.mark.parametrize(("shape", "end"), [(2.5, 8), (1e89, 8), (2, 8.5), (2, 1e89)])
+def test_sizes_in_a_safetensors_header_must_be_integers(headwater, shape, end):
+    header = json.dumps({"x": {"dtype": "F32", "shape": [shape, 1], "data_offsets": [0, end]}}).encode()
+    Path("data.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    command = ["run", write_probe(), "--inputs", "data.safetensors", "-o", "out.npz"]
+    headwater.refuses(*command, saying=["data.safetensors", "header is damaged"])

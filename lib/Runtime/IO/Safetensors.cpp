@@ -56,6 +56,15 @@ static absl::Status makeTruncationError() {
       "the file is truncated or damaged; save or copy it again");
 }
 
+static absl::Status makeHeaderError() {
+  return absl::DataLossError("its safetensors header is damaged");
+}
+
+/// The library would turn any other number into one, however large it is.
+static bool holdsIntegers(const json &list) {
+  return std::ranges::all_of(list, &json::is_number_integer);
+}
+
 absl::Status SafetensorsFile::readHeader() {
   std::string_view text = file.getText();
   uint64_t length;
@@ -72,7 +81,7 @@ absl::Status SafetensorsFile::readHeader() {
         json::parse(text.substr(sizeof(length), length), isShallow),
         sizeof(length) + length);
   } catch (const json::exception &) {
-    return absl::DataLossError("its safetensors header is damaged");
+    return makeHeaderError();
   }
 }
 
@@ -83,6 +92,9 @@ absl::Status SafetensorsFile::readEntries(const json &header, uint64_t start) {
         value.get_to(metadata);
       continue;
     }
+    if (!holdsIntegers(value.at("data_offsets")) ||
+        !holdsIntegers(value.at("shape")))
+      return makeHeaderError();
     auto begin = value.at("data_offsets").at(0).get<uint64_t>();
     auto end = value.at("data_offsets").at(1).get<uint64_t>();
     if (begin > end || end > file.getBytes().size() - start)

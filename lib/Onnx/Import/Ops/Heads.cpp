@@ -23,8 +23,7 @@ Array onnx_import::mergeHeads(Array x) {
                                 {shape[0], shape[2], shape[1] * shape[3]});
 }
 
-/// Repeats each head of keys or values for the query heads that it serves.
-static Array repeatHeads(Node &n, Array x, Extent heads) {
+Array onnx_import::repeatHeads(Node &n, Array x, Extent heads) {
   Shape shape(shapeOf(x)), repeated = shape;
   if (shape[1] == heads)
     return x;

@@ -11,6 +11,8 @@ namespace headwater::onnx_import {
 /// [batch, position, heads * size] to [batch, heads, position, size].
 Array splitHeads(Node &n, Array x, int64_t heads);
 Array mergeHeads(Array x);
+/// Repeats each head for those among `heads` that it serves.
+Array repeatHeads(Node &n, Array x, Extent heads);
 Array appendToCache(Node &n, int64_t cacheIndex, Array x);
 /// The scale is the attribute of that name, unless that is absent or 0.
 Array getScores(Node &n, Array query, Array key);

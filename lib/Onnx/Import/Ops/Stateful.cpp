@@ -1,5 +1,6 @@
 // The layers of state-space models, which hand a state from call to call.
 
+#include "Heads.h"
 #include "Trips.h"
 
 using namespace mlir;
@@ -162,16 +163,13 @@ static Results importMicrosoftLinearAttention(Node &n) {
   int64_t heads = getHeads(n, "kv_num_heads"),
           queries = getHeads(n, "q_num_heads");
   int64_t size = std::max<int64_t>(getWidth(n, n.input(0, 3)) / queries, 1);
-  auto repeatHeads = [&](Array x) {
+  auto fillHeads = [&](Array x) {
     int64_t given = getWidth(n, x) / size;
     if (given == 0 || heads % given != 0)
       return x;
-    Extent batch = shapeOf(x)[0], length = shapeOf(x)[1];
-    x = n.reshape(x, {batch, length, given, size});
-    x = n.b.unreduce(x, {batch, length, given, heads / given, size}, 3);
-    return n.b.reshape(x, {batch, length, Extent(heads) * size});
+    return mergeHeads(repeatHeads(n, splitHeads(n, x, given), heads));
   };
-  return attendLinearly(n, repeatHeads(n.input(0)), repeatHeads(n.input(1, 3)),
+  return attendLinearly(n, fillHeads(n.input(0)), fillHeads(n.input(1, 3)),
                         {std::max(queries, heads), heads, 0});
 }
 

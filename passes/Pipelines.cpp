@@ -82,13 +82,16 @@ private:
   }
   /// Whether attention in float32 will stay so, which no library takes.
   bool keepsFloat32() const { return !isHalf() || isDisabled("mix-precision"); }
-  bool isBeforeHopper() const {
-    return llvm::any_of(options.device->features, [](StringRef arch) {
-      unsigned version = 0;
-      return arch.consume_front("sm_") && !arch.consumeInteger(10, version) &&
-             version < 90;
-    });
+  /// 90 for sm_90. An emulated GPU counts as that.
+  unsigned getCapability() const {
+    for (StringRef arch : options.device->features)
+      if (unsigned version = 0;
+          arch.consume_front("sm_") && !arch.consumeInteger(10, version))
+        return version;
+    return kHopper;
   }
+  bool isBeforeHopper() const { return getCapability() < kHopper; }
+  static constexpr unsigned kHopper = 90;
   std::string getLossName() const {
     return options.loss.empty() ? options.of : "loss";
   }
@@ -293,7 +296,8 @@ void Stages::libraries() {
   add("call-convolutions", libraries);
   // A gelu that is a kernel's result is cheap to compute again.
   if (isGpu() && !isBeforeHopper() && !options.memoryBudget)
-    add("call-libraries", "only-with-gelu=true");
+    add("call-libraries", llvm::formatv("only-with-gelu=true hopper={0}",
+                                        getCapability() == kHopper));
   add("decompose", "ops=all-but-attention");
   add("simplify");
   add("call-libraries", libraries);

@@ -27,6 +27,9 @@ static format::MatmulT describeMatmul(plan::MatmulOp op, Operands &operands) {
   call.bias = operands.getAddress(op.getBias());
   call.addend = operands.getAddress(op.getAddend());
   call.gelu = operands.getAddress(op.getGelu());
+  call.exact_gelu = op.getExactGelu();
+  call.slope_at = operands.getAddress(op.getSlopeAt());
+  call.column_sums = operands.getAddress(op.getColumnSums());
   call.allow_tf32 = op.getAllowTf32();
   return call;
 }

@@ -2,6 +2,8 @@
 
 #include "Binder.h"
 
+#include "headwater/Runtime/KernelAbi.h"
+
 #include <absl/status/status_macros.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -183,29 +185,40 @@ std::optional<BoundCommand> Binder::bindMatmul(const Matmul &op) {
     return std::nullopt;
   BoundView result = bindMatrix(op.result(), {batch, m, n});
   check(batch == 1 || result.strides[0] > 0, "a matmul's results overlap");
-  check(!op.gelu() || (result.strides[2] == 1 && result.strides[1] == n &&
-                       (batch == 1 || result.strides[0] / n == m)),
+  check((!op.gelu() && !op.slope_at()) ||
+            (result.strides[2] == 1 && result.strides[1] == n &&
+             (batch == 1 || result.strides[0] / n == m)),
         "a matmul has a gelu, but its result is not dense");
   auto isFresh = [&](const Address *address) {
     return !address || buffers[address->buffer()].isFresh;
   };
-  return BoundMatmul{
-      .batch = batch,
-      .m = m,
-      .n = n,
-      .k = k,
-      .operandType = getType(op.lhs()),
-      .resultType = getType(op.result()),
-      .lhs = bindMatrix(op.lhs(), {batch, m, k}),
-      .rhs = bindMatrix(op.rhs(), {batch, k, n}),
-      .result = result,
-      .scale = op.scale(),
-      .bias = bindAddress(op.bias(), n),
-      .addend = bindAddress(op.addend(), 1, Sizes{batch, m, n}, result.strides),
-      .allowTf32 = op.allow_tf32(),
-      .mayOverwriteResult =
-          isFresh(op.result()->address()) && isFresh(op.gelu()),
-      .gelu = bindAddress(op.gelu(), 1, Sizes{batch, m, n}, result.strides)};
+  auto bindLikeResult = [&](const Address *address) {
+    return bindAddress(address, 1, Sizes{batch, m, n}, result.strides);
+  };
+  // A dense result that fits its buffer has a count of rows that fits too.
+  int64_t parts = op.column_sums() && problem.empty()
+                      ? (batch * m - 1) / kSummedRows + 1
+                      : 0;
+  return BoundMatmul{.batch = batch,
+                     .m = m,
+                     .n = n,
+                     .k = k,
+                     .operandType = getType(op.lhs()),
+                     .resultType = getType(op.result()),
+                     .lhs = bindMatrix(op.lhs(), {batch, m, k}),
+                     .rhs = bindMatrix(op.rhs(), {batch, k, n}),
+                     .result = result,
+                     .scale = op.scale(),
+                     .bias = bindAddress(op.bias(), n),
+                     .addend = bindLikeResult(op.addend()),
+                     .allowTf32 = op.allow_tf32(),
+                     .mayOverwriteResult = isFresh(op.result()->address()) &&
+                                           isFresh(op.gelu()) &&
+                                           isFresh(op.column_sums()),
+                     .gelu = bindLikeResult(op.gelu()),
+                     .slopeAt = bindLikeResult(op.slope_at()),
+                     .columnSums = bindAddress(op.column_sums(), parts * n),
+                     .exactGelu = op.exact_gelu()};
 }
 
 /// Makes an ordinary batch of packed sequences that are all whole, since cuDNN
@@ -425,14 +438,16 @@ static CommandTiming describe(const BoundMatmul &op) {
   };
   int64_t operands =
       op.k * (op.m * getCopies(op.lhs) + op.n * getCopies(op.rhs));
-  int64_t results = op.batch * op.m * op.n * (1 + !!op.addend + !!op.gelu);
+  int64_t results =
+      op.batch * op.m * op.n * (1 + !!op.addend + !!op.gelu + !!op.slopeAt);
   return {.kind = "matmul",
           .name = fmt::format(
               "{} batch={} m={} n={} k={} {}{}{} -> {}{}{}{}",
               getName(op.operandType), op.batch, op.m, op.n, op.k,
               getOrder(op.lhs), getOrder(op.rhs), getOrder(op.result),
               getName(op.resultType), op.bias ? " bias" : "",
-              op.addend ? " addend" : "", op.gelu ? " gelu" : ""),
+              op.addend ? " addend" : "",
+              op.gelu ? " gelu" : (op.slopeAt ? " gelu's slope" : "")),
           .bytes = operands * getWidth(op.operandType) +
                    results * getWidth(op.resultType),
           .flops = 2 * op.batch * op.m * op.n * op.k};

@@ -203,9 +203,13 @@ void EntryVerifier::verifyMatmul(const Matmul &op) {
   check(isFloat(operandType) && useView(op.rhs()) == operandType &&
             isOneOf(resultType, {operandType, DType::F32}),
         "a matmul's operands are missing or of the wrong types");
-  for (const Address *term : {op.bias(), op.addend(), op.gelu()})
+  for (const Address *term : {op.bias(), op.addend(), op.gelu(), op.slope_at()})
     check(!term || useAddress(term) == resultType,
           "a matmul's bias, addend or gelu is not of the result's type");
+  check(!op.gelu() || !op.slope_at(), "a matmul has a gelu and its slope");
+  check(!op.column_sums() ||
+            (op.slope_at() && useAddress(op.column_sums()) == DType::F32),
+        "a matmul's column sums have no slope, or are not float32");
 }
 
 void EntryVerifier::verifyAttention(const Attention &op) {

@@ -315,19 +315,18 @@ void RuleTable::addReductions() {
 // Composites
 //===----------------------------------------------------------------------===//
 
-static Array getGeluSlope(Array x, bool approximate) {
+/// The second derivative.
+static Array getGeluBend(Array x, bool approximate) {
   using std::numbers::inv_sqrtpi, std::numbers::sqrt2;
-  if (!approximate) {
-    Array density = exp(square(x) * -0.5) * (inv_sqrtpi / sqrt2);
-    Array probability = (erf(x * (1 / sqrt2)) + 1) * 0.5;
-    return x * density + probability;
-  }
+  Array squared = square(x);
+  if (!approximate)
+    return exp(squared * -0.5) * (2 - squared) * (inv_sqrtpi / sqrt2);
   // gelu(x) = x * sigmoid(u), where u = linear * x + cubic * x^3.
   constexpr double linear = 2 * sqrt2 * inv_sqrtpi, cubic = linear * 0.044715;
-  Array squared = square(x);
   Array s = sigmoid((squared * cubic + linear) * x);
-  Array rise = (squared * (3 * cubic) + linear) * x;
-  return (1 - s) * s * rise + s;
+  Array rate = squared * (3 * cubic) + linear;
+  return (1 - s) * s *
+         ((1 - s * 2) * square(rate) * x + rate * 2 + squared * (6 * cubic));
 }
 
 /// If `g` is a product with a factor that is the same along `axes`, takes that
@@ -428,8 +427,13 @@ static void differentiateConvolution(Backward &b, Op op, Value input,
 
 void RuleTable::addComposites() {
   rule<GeluOp>([](Backward &b, GeluOp op) {
-    Array slope = getGeluSlope(widen(b(op.getInput())), op.getApproximate());
+    Array slope =
+        b.make<GeluSlopeOp>(widen(b(op.getInput())), op.getApproximate());
     b.add(op.getInput(), castLike(widen(b.grad()) * slope, op));
+  });
+  rule<GeluSlopeOp>([](Backward &b, GeluSlopeOp op) {
+    Array bend = getGeluBend(widen(b(op.getInput())), op.getApproximate());
+    b.add(op.getInput(), castLike(widen(b.grad()) * bend, op));
   });
   rule<DropoutOp>([](Backward &b, DropoutOp op) {
     b.add(op.getInput(),

@@ -1,5 +1,6 @@
 headwater_stage(
   CallConvolutions.cpp
   CallLibraries.cpp
+  MatchGelu.cpp
   StridedView.cpp
 )

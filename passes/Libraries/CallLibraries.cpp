@@ -1,9 +1,11 @@
+#include "MatchGelu.h"
 #include "StridedView.h"
 
 #include "headwater/Dialect/Graph/Loop.h"
 #include "headwater/Dialect/Graph/Names.h"
 #include "headwater/Dialect/Plan/Locality.h"
 #include "headwater/Dialect/Plan/Plan.h"
+#include "headwater/Runtime/KernelAbi.h"
 
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/PatternMatch.h"
@@ -170,57 +172,69 @@ static Epilogue matchEpilogue(MatMulOp op, const Matrices &matrices) {
   return epilogue;
 }
 
-/// The value that is the gelu of a product's `epilogue` in the same type, if
-/// cuBLASLt can give it too.
-static Value findGelu(MatMulOp op, const Matrices &m,
-                      const Epilogue &epilogue) {
+/// The gelu, or the gelu's slope, that a GPU can apply after the `epilogue`.
+static GeluMatch findGelu(MatMulOp op, const Matrices &m,
+                          const Epilogue &epilogue, bool isHopper) {
   constexpr int64_t alignment = 8;
   Value result = epilogue.result;
   if (!isHalf(result) || epilogue.addend || !m.batch.empty() ||
       !llvm::is_sorted(join({m.rows, m.columns})) ||
       !plan::divides(alignment, product(select(shapeOf(op), m.columns))))
     return {};
-  SmallVector<Value> inputs = {result};
-  for (Operation *user : result.getUsers())
-    if (isa<CastOp>(user) && elementTypeOf(user->getResult(0)).isF32())
-      inputs.push_back(user->getResult(0));
-  for (Value input : inputs)
-    for (Operation *user : input.getUsers()) {
-      auto gelu = dyn_cast<GeluOp>(user);
-      if (!gelu || !gelu.getApproximate())
-        continue;
-      Operation *last = gelu;
-      if (input != result && gelu->hasOneUse() &&
-          isa<CastOp>(*gelu->user_begin()))
-        last = *gelu->user_begin();
-      // A kernel that reads the gelu would do better to compute it.
-      if (last->getResult(0).getType() == result.getType() &&
-          llvm::all_of(last->getUsers(), llvm::IsaPred<MatMulOp>))
-        return last->getResult(0);
-    }
-  return {};
+  // The runtime's own kernels take no more than this. Otherwise, a generated
+  // kernel beats the one that they leave the gelu to.
+  Extent depth =
+      product(select(shapeOf(m.lhs.value), m.lhs.getAxesOf(m.depth)));
+  bool suitsRuntime = isHopper && epilogue.scale == 1 &&
+                      plan::divides(alignment, depth) &&
+                      isProvablyAtMost(depth, kMostGeluDepth) &&
+                      llvm::is_contained(m.depth, m.lhs.labels.back());
+  if (GeluMatch gelu = matchGelu(result, /*mayBeExact=*/suitsRuntime))
+    return gelu;
+  return suitsRuntime && !epilogue.bias ? matchGeluSlope(result) : GeluMatch();
 }
 
-static void callMatmul(MatMulOp op, bool allowTf32, bool onlyWithGelu) {
+static void callMatmul(MatMulOp op, const CallLibrariesPassOptions &options) {
   Matrices m(op);
   Epilogue epilogue = matchEpilogue(op, m);
-  Value gelu = onlyWithGelu ? findGelu(op, m, epilogue) : Value();
-  if (onlyWithGelu && !gelu)
-    return;
+  GeluMatch gelu;
+  if (options.onlyWithGelu) {
+    gelu = findGelu(op, m, epilogue, options.hopper);
+    if (!gelu)
+      return;
+    if (gelu.slopeAt)
+      epilogue.result = gelu.value;
+  }
   GraphBuilder b(epilogue.result.getDefiningOp());
   b.setLoc(op.getLoc());
 
   Value lhs = buildMatrices(b, m.lhs, {m.batch, m.rows, m.depth});
   Value rhs = buildMatrices(b, m.rhs, {m.batch, m.depth, m.columns});
   Shape shape = {shapeOf(lhs)[0], shapeOf(lhs)[1], shapeOf(rhs)[2]};
-  Value bias = epilogue.bias ? b.reshape(epilogue.bias, shape[2]) : Value();
-  Value addend = epilogue.addend ? b.reshape(epilogue.addend, shape) : Value();
+  auto reshape = [&](Value term, ArrayRef<Extent> to) {
+    return term ? b.reshape(term, to) : Value();
+  };
+  Value bias = reshape(epilogue.bias, shape[2]);
+  Value addend = reshape(epilogue.addend, shape);
+  Value slopeAt = reshape(gelu.slopeAt, shape);
   Type type = typeOf(epilogue.result).withShape(shape);
-  auto call = b.create<plan::MatmulOp>(type, gelu ? type : Type(), lhs, rhs,
-                                       bias, addend, epilogue.scale,
-                                       allowTf32 && elementTypeOf(op).isF32());
-  if (gelu)
-    gelu.replaceAllUsesWith(b.reshape(call.getGelu(), shapeOf(gelu)));
+  Type byproduct = gelu && !slopeAt ? type : Type();
+  SmallVector<ReduceOp> sums;
+  if (slopeAt)
+    sums = findColumnSums(gelu.value, shape[2]);
+  if (!sums.empty())
+    byproduct = ArrayType::get({ceilDiv(shape[1], kSummedRows), shape[2]},
+                               b.getF32Type());
+  auto call = b.create<plan::MatmulOp>(
+      type, byproduct, lhs, rhs, bias, addend, slopeAt, epilogue.scale,
+      options.allowTf32 && elementTypeOf(op).isF32(), gelu.isExact);
+  if (call.getGelu())
+    gelu.value.replaceAllUsesWith(
+        b.reshape(call.getGelu(), shapeOf(gelu.value)));
+  for (ReduceOp sum : sums) {
+    Value total = b.cast(b.sum(call.getColumnSums(), 0), elementTypeOf(sum));
+    sum.replaceAllUsesWith(Value(b.reshape(total, shapeOf(sum))));
+  }
 
   Axes labels = join({m.batch, m.rows, m.columns});
   Value result = b.reshape(call.getResult(), select(shapeOf(op), labels));
@@ -343,7 +357,7 @@ struct CallLibraries : headwater::impl::CallLibrariesPassBase<CallLibraries> {
       eraseDeadOps(function.front());
       if (onlyWithGelu) {
         for (MatMulOp op : llvm::to_vector(function.getOps<MatMulOp>()))
-          callMatmul(op, allowTf32, /*onlyWithGelu=*/true);
+          callMatmul(op, getOptions());
         eraseDeadOps(function.front());
         continue;
       }
@@ -363,10 +377,14 @@ struct CallLibraries : headwater::impl::CallLibrariesPassBase<CallLibraries> {
     }
   }
 
+  CallLibrariesPassOptions getOptions() const {
+    return {gpu, allowTf32, onlyWithGelu, hopper};
+  }
+
   void lower(Operation *op) {
     if (auto matmul = dyn_cast<MatMulOp>(op)) {
       if (matmul.getType().isFloat() && !elementTypeOf(matmul).isF64())
-        callMatmul(matmul, allowTf32, /*onlyWithGelu=*/false);
+        callMatmul(matmul, getOptions());
     } else if (auto attention = dyn_cast<AttentionOp>(op)) {
       callAttention(attention);
     } else if (auto gradient = dyn_cast<AttentionGradOp>(op)) {

@@ -28,6 +28,8 @@ def CallLibrariesPass : Pass<"call-libraries", "mlir::ModuleOp"> {
     Option<"allowTf32", "allow-tf32", "bool", "false",
            "Let f32 products round their factors to ten bits">,
     Option<"onlyWithGelu", "only-with-gelu", "bool", "false",
-           "Take just the products that can give a gelu too, and that gelu">];
+           "Take just the products that can give a gelu too, and that gelu">,
+    Option<"hopper", "hopper", "bool", "false",
+           "Let those take the exact gelu too, and a gelu's slope">];
   let dependentDialects = ["headwater::plan::PlanDialect"];
 }

@@ -48,7 +48,7 @@ bool headwater::canOverwrite(OpResult result, Value root) {
       return &operand == getSummedInPlace(result);
     auto matmul = dyn_cast<MatmulOp>(op);
     return matmul && matmul.getAddend() &&
-           &operand == &op->getOpOperands().back();
+           &operand == matmul.getAddendMutable().begin();
   };
   return (getUseAsPart(result) || haveSameSize(result, root)) &&
          llvm::all_of(op->getOpOperands(), allows);

@@ -49,7 +49,8 @@ struct BoundMatmul {
   /// Whether the result holds nothing of value while the command is prepared,
   /// so that algorithms may be timed on it.
   bool mayOverwriteResult = false;
-  DevicePointer gelu = 0;
+  DevicePointer gelu = 0, slopeAt = 0, columnSums = 0;
+  bool exactGelu = false;
 };
 
 /// An Attention. Its batch and lengths may be zero.

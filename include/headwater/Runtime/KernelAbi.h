@@ -21,7 +21,14 @@
 namespace headwater {
 
 /// The version of Program.fbs and of this file that the compiler writes.
-inline constexpr uint32_t kProgramVersion = 2;
+inline constexpr uint32_t kProgramVersion = 3;
+
+/// The rows in each part of a Matmul's `column_sums`.
+inline constexpr int64_t kSummedRows = 192;
+
+/// The deepest product that Hopper multiplies with the runtime's own kernel.
+/// That is about a tenth slower than cuBLASLt, but spares a gelu its own pass.
+inline constexpr int64_t kMostGeluDepth = 2048;
 
 /// What every kernel can see. It lives in device memory.
 struct Control {

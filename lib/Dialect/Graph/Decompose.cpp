@@ -28,6 +28,21 @@ Results headwater::graph::detail::expand(GraphBuilder &b, GeluOp op) {
   return {b.cast(half * (curve + 1), elementTypeOf(op))};
 }
 
+Results headwater::graph::detail::expand(GraphBuilder &b, GeluSlopeOp op) {
+  using std::numbers::inv_sqrtpi, std::numbers::sqrt2;
+  Array x = widen(b, op.getInput()), squared = square(x);
+  if (!op.getApproximate()) {
+    Array density = exp(squared * -0.5) * (inv_sqrtpi / sqrt2);
+    Array probability = (erf(x * (1 / sqrt2)) + 1) * 0.5;
+    return {b.cast(x * density + probability, elementTypeOf(op))};
+  }
+  // gelu(x) = x * sigmoid(u), where u = linear * x + cubic * x^3.
+  constexpr double linear = 2 * sqrt2 * inv_sqrtpi, cubic = linear * 0.044715;
+  Array s = sigmoid((squared * cubic + linear) * x);
+  Array rise = (squared * (3 * cubic) + linear) * x;
+  return {b.cast((1 - s) * s * rise + s, elementTypeOf(op))};
+}
+
 Results headwater::graph::detail::expand(GraphBuilder &b, DropoutOp op) {
   double scale = op.getRatio() < 1 ? 1 / (1 - op.getRatio()) : 0;
   Array kept = b.cast(widen(b, op.getInput()) * scale, elementTypeOf(op));
@@ -86,7 +101,8 @@ Results headwater::graph::detail::expand(GraphBuilder &, LiveIndexOp op) {
 
 SmallVector<Value> headwater::graph::decompose(GraphBuilder &b, Operation *op) {
   return llvm::TypeSwitch<Operation *, Results>(op)
-      .Case<GeluOp, DropoutOp, SoftmaxOp, NormalizeOp, CrossEntropyOp,
-            LiveIndexOp, AttentionOp, AttentionGradOp, ConvOp, ConvTransposeOp,
-            ConvKernelOp>([&](auto known) { return expand(b, known); });
+      .Case<GeluOp, GeluSlopeOp, DropoutOp, SoftmaxOp, NormalizeOp,
+            CrossEntropyOp, LiveIndexOp, AttentionOp, AttentionGradOp, ConvOp,
+            ConvTransposeOp, ConvKernelOp>(
+          [&](auto known) { return expand(b, known); });
 }

@@ -13,6 +13,7 @@ using Results = llvm::SmallVector<mlir::Value>;
 Array widen(GraphBuilder &b, mlir::Value value);
 
 Results expand(GraphBuilder &b, GeluOp op);
+Results expand(GraphBuilder &b, GeluSlopeOp op);
 Results expand(GraphBuilder &b, DropoutOp op);
 Results expand(GraphBuilder &b, SoftmaxOp op);
 Results expand(GraphBuilder &b, NormalizeOp op);

@@ -2,6 +2,8 @@
 
 #include "headwater/Dialect/Plan/Plan.h"
 
+#include "headwater/Runtime/KernelAbi.h"
+
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -76,9 +78,18 @@ LogicalResult MatmulOp::verify() {
     if (term && (elementTypeOf(term) != result || term.getDefiningOp<ViewOp>()))
       return emitOpError() << "needs a dense bias and addend of type "
                            << result;
-  if (getGelu() &&
-      (getAddend() || getGelu().getType() != getResult().getType()))
-    return emitOpError() << "needs a gelu like its result, and then no addend";
+  for (Value gelu : {getGelu(), Value(getSlopeAt())})
+    if (gelu && (getAddend() || gelu.getType() != getResult().getType() ||
+                 gelu.getDefiningOp<ViewOp>()))
+      return emitOpError()
+             << "needs a gelu like its result, and then no addend";
+  if (Value sums = getColumnSums()) {
+    ArrayRef<Extent> shape = shapeOf(getResult());
+    Shape parts = {ceilDiv(shape[0] * shape[1], kSummedRows), shape[2]};
+    if (!elementTypeOf(sums).isF32() || !llvm::equal(shapeOf(sums), parts))
+      return emitOpError() << "needs f32 sums of each " << kSummedRows
+                           << " rows, not " << sums.getType();
+  }
   return success();
 }
 

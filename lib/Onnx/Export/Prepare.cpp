@@ -28,7 +28,7 @@ static bool hidesCount(NodeOp node, const DenseSet<Extent> &mentioned) {
 static bool needsDecomposing(Operation *op) {
   if (isa<ConvOp, ConvTransposeOp, ConvKernelOp>(op))
     return dtypeOf(op->getResult(0)) == DType::F64;
-  return isa<AttentionOp, AttentionGradOp, LiveIndexOp>(op);
+  return isa<AttentionOp, AttentionGradOp, GeluSlopeOp, LiveIndexOp>(op);
 }
 
 /// exp(x - log_sum_exp(x))  ->  softmax(x)

@@ -1,8 +1,6 @@
-// Opens the GPU, compiles PTX, and launches and times kernels.
+// Opens the GPU, and launches and times kernels.
 
 #include "Context.h"
-
-#include "headwater/Runtime/DiskCache.h"
 
 #include <absl/status/status_macros.h>
 #include <fmt/format.h>
@@ -101,63 +99,9 @@ void Context::parallelFor(size_t count,
   work();
 }
 
-absl::StatusOr<std::string> Context::compile(std::string_view ptx) const {
-  std::array<char, 4096> log = {};
-  std::array options = {CU_JIT_ERROR_LOG_BUFFER,
-                        CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
-  std::array<void *, 2> values = {log.data(),
-                                  reinterpret_cast<void *>(log.size() - 1)};
-  CUlinkState state = nullptr;
-  ABSL_RETURN_IF_ERROR(
-      driver.check(driver.cuLinkCreate(options.size(), options.data(),
-                                       values.data(), &state),
-                   "start its compiler"));
-  Owned<CUlinkState> owner(state, driver.cuLinkDestroy);
-
-  std::string text(ptx);
-  void *cubin = nullptr;
-  size_t size = 0;
-  CUresult result =
-      driver.cuLinkAddData(state, CU_JIT_INPUT_PTX, text.data(),
-                           text.size() + 1, "kernels", 0, nullptr, nullptr);
-  if (result == CUDA_SUCCESS)
-    result = driver.cuLinkComplete(state, &cubin, &size);
-  if (absl::Status status =
-          driver.check(result, "compile the program's kernels");
-      !status.ok())
-    return absl::Status(status.code(),
-                        fmt::format("{}\n{}", status.message(), log.data()));
-  return std::string(static_cast<const char *>(cubin), size);
-}
-
-absl::StatusOr<Owned<CUmodule>>
-Context::loadModule(std::string_view ptx) const {
-  DiskCache cache("cubins");
-  std::string key =
-      fmt::format("sm_{} driver {}\n{}", gpu.architecture, driver.version, ptx);
-  std::optional<std::string> cubin = cache.lookup(key);
-  if (!cubin) {
-    ABSL_ASSIGN_OR_RETURN(cubin, compile(ptx));
-    cache.store(key, *cubin);
-  }
-  CUmodule module = nullptr;
-  ABSL_RETURN_IF_ERROR(driver.check(
-      driver.cuModuleLoadData(&module, cubin->data()), "load the kernels"));
-  return Owned<CUmodule>(module, driver.cuModuleUnload);
-}
-
-absl::StatusOr<CUfunction> Context::getFunction(const Owned<CUmodule> &module,
-                                                const std::string &name) const {
-  CUfunction function = nullptr;
-  ABSL_RETURN_IF_ERROR(driver.check(
-      driver.cuModuleGetFunction(&function, module.get(), name.c_str()),
-      fmt::format("find kernel '{}'", name)));
-  return function;
-}
-
 absl::Status Context::launch(CUfunction function, Grid grid, uint32_t threads,
-                             std::span<const std::byte> parameters,
-                             bool startEarly, uint32_t sharedBytes) const {
+                             Arguments arguments, bool startEarly,
+                             uint32_t sharedBytes) const {
   if (grid.x > std::numeric_limits<int32_t>::max())
     return absl::InvalidArgumentError(
         fmt::format("a kernel needs {} blocks, more than a GPU can launch\n"
@@ -165,14 +109,20 @@ absl::Status Context::launch(CUfunction function, Grid grid, uint32_t threads,
                     grid.x));
   if (grid.x == 0)
     return absl::OkStatus();
-  size_t size = parameters.size();
-  std::array<void *, 5> extra = {CU_LAUNCH_PARAM_BUFFER_POINTER,
-                                 const_cast<std::byte *>(parameters.data()),
+  size_t size = arguments.bytes.size();
+  void *start = const_cast<std::byte *>(arguments.bytes.data());
+  std::array<void *, 5> extra = {CU_LAUNCH_PARAM_BUFFER_POINTER, start,
                                  CU_LAUNCH_PARAM_BUFFER_SIZE, &size,
                                  CU_LAUNCH_PARAM_END};
-  CUlaunchAttribute early = {
-      .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-      .value = {.programmaticStreamSerializationAllowed = 1}};
+  std::array<CUlaunchAttribute, 2> attributes;
+  unsigned count = 0;
+  if (startEarly)
+    attributes[count++] = {
+        .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        .value = {.programmaticStreamSerializationAllowed = 1}};
+  if (grid.cluster > 1)
+    attributes[count++] = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                           .value = {.clusterDim = {grid.cluster, 1, 1}}};
   CUlaunchConfig configuration = {.gridDimX = static_cast<unsigned>(grid.x),
                                   .gridDimY = static_cast<unsigned>(grid.y),
                                   .gridDimZ = 1,
@@ -181,10 +131,12 @@ absl::Status Context::launch(CUfunction function, Grid grid, uint32_t threads,
                                   .blockDimZ = 1,
                                   .sharedMemBytes = sharedBytes,
                                   .hStream = getStream(),
-                                  .attrs = &early,
-                                  .numAttrs = startEarly};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   return driver.check(
-      driver.cuLaunchKernelEx(&configuration, function, nullptr, extra.data()),
+      driver.cuLaunchKernelEx(&configuration, function,
+                              arguments.isStruct ? &start : nullptr,
+                              arguments.isStruct ? nullptr : extra.data()),
       "launch a kernel");
 }
 
@@ -198,7 +150,8 @@ Context::prepareLaunch(const std::string &name, Grid grid,
   ABSL_ASSIGN_OR_RETURN(CUfunction function, getFunction(builtins, name));
   return Step{"", [this, function, grid,
                    bytes = std::vector(parameters.begin(), parameters.end())] {
-                return launch(function, grid, kBuiltinThreads, bytes);
+                return launch(function, grid, kBuiltinThreads,
+                              {bytes, /*isStruct=*/true});
               }};
 }
 

@@ -10,6 +10,8 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <map>
+
 namespace headwater::cuda {
 
 struct Gpu {
@@ -39,6 +41,21 @@ struct Step {
 
 struct Grid {
   int64_t x = 1, y = 1;
+  /// How many adjacent blocks run together, and see each other's memory.
+  unsigned cluster = 1;
+};
+
+/// What a launch passes to its kernel.
+struct Arguments {
+  template <typename Struct>
+  static Arguments of(const Struct &only) {
+    return {std::as_bytes(std::span(&only, 1)), /*isStruct=*/true};
+  }
+
+  std::span<const std::byte> bytes;
+  /// Whether these are one argument, rather than words. Only the driver knows
+  /// where a widely aligned one lies.
+  bool isStruct = false;
 };
 
 class Context {
@@ -68,10 +85,16 @@ public:
   absl::StatusOr<CUfunction> getFunction(const Owned<CUmodule> &module,
                                          const std::string &name) const;
 
+  /// Compiles just one of the kernels in `ptx`, which must call no functions,
+  /// and lets it have that much shared memory. Its name must be unique. The
+  /// code is not relocatable, and only the driver caches it.
+  absl::StatusOr<CUfunction>
+  loadKernel(std::string_view ptx, const std::string &name, int sharedBytes);
+
   /// A kernel that itself waits for the one before it may `startEarly`.
   absl::Status launch(CUfunction function, Grid grid, uint32_t threads,
-                      std::span<const std::byte> parameters,
-                      bool startEarly = false, uint32_t sharedBytes = 0) const;
+                      Arguments arguments, bool startEarly = false,
+                      uint32_t sharedBytes = 0) const;
 
   /// Prepares a launch of one of Kernels.cu.
   template <typename Parameters>
@@ -105,12 +128,12 @@ public:
 private:
   absl::StatusOr<Step> prepareLaunch(const std::string &name, Grid grid,
                                      std::span<const std::byte> parameters);
-  absl::StatusOr<std::string> compile(std::string_view ptx) const;
 
   CUcontext primary = nullptr;
   Owned<CUstream> stream;
   Owned<CUevent> handover;
   Owned<CUmodule> builtins;
+  std::map<std::string, Owned<CUmodule>> kernels;
   std::unique_ptr<Arena> workspace;
 };
 

@@ -169,7 +169,7 @@ absl::StatusOr<Step> CudaModule::prepareStep(BoundCommand command) {
         const Kernel &kernel = kernels[launch.kernel];
         absl::Status status =
             context.launch(kernel.function, {launch.blocks}, kernel.threads,
-                           std::as_bytes(std::span(launch.words)),
+                           {std::as_bytes(std::span(launch.words))},
                            kernel.waits && context.isCapturing);
         if (status.ok())
           return status;

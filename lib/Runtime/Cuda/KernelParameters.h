@@ -4,6 +4,7 @@
 #define HEADWATER_LIB_RUNTIME_CUDA_KERNELPARAMETERS_H
 
 #include "headwater/Runtime/Convolution.h"
+#include "headwater/Runtime/KernelAbi.h"
 
 #include <cstdint>
 
@@ -37,10 +38,12 @@ struct EpilogueParameters {
   uint64_t bias, addend;
 };
 
+/// The gelu of a BoundMatmul's result, or the slope that this is multiplied by.
 struct GeluParameters {
-  int64_t count;
-  uint64_t source;
-  Operand target;
+  int64_t rows, columns;
+  Operand result, gelu;
+  uint64_t columnSums;
+  bool isExact;
 };
 
 struct ConvolutionParameters {
@@ -170,6 +173,34 @@ struct TiledAttentionParameters {
   int64_t notesPerHead;
   /// Optional: FloatTile[the bias's heads, queryTiles, keyTiles].
   uint64_t biasTiles, biasGradTiles;
+};
+
+/// What a block of GeluProduct.cu computes at a time.
+inline constexpr int kPatchRows = 3 * kTile, kPatchColumns = 2 * kTile;
+static_assert(kPatchRows == kSummedRows);
+inline constexpr int kProductThreads = 384;
+
+/// Its shared memory has stages for the factors, a dock for the results of each
+/// of two groups, and then barriers.
+inline constexpr int kProductStages = 4, kDockTiles = 4;
+inline constexpr int kProductTiles =
+    kProductStages * (kPatchRows + kPatchColumns) / kTile + 2 * kDockTiles;
+inline constexpr int kProductSharedBytes = kProductTiles * kTileBytes + 256;
+
+/// A CUtensorMap.
+struct alignas(128) MatrixMap {
+  uint64_t words[16];
+};
+
+struct GeluProductParameters {
+  /// The boxes of the lhs are half a patch's rows, and all others are tiles.
+  /// The last is the gelu that is written, or else the gelu's input.
+  MatrixMap lhs, rhs, result, gelu;
+  uint64_t bias, columnSums;
+  int32_t columns;
+  /// The tiles along the factors' common axis.
+  uint32_t steps;
+  uint32_t rowPatches, columnPairs;
 };
 
 } // namespace headwater::cuda

@@ -14,6 +14,7 @@
 namespace headwater::cuda {
 
 inline constexpr float kInfinity = __builtin_inff();
+inline constexpr float kLog2E = 1.44269504F;
 
 /// A row of an operand.
 struct Row {
@@ -25,12 +26,15 @@ struct Range {
   int64_t begin, length;
 };
 
+DEVICE uint32_t getBlock() { return __nvvm_read_ptx_sreg_ctaid_x(); }
+DEVICE uint32_t countAllBlocks() { return __nvvm_read_ptx_sreg_nctaid_x(); }
+
 DEVICE int64_t getThread() {
-  return int64_t{__nvvm_read_ptx_sreg_ctaid_x()} * kBuiltinThreads +
-         __nvvm_read_ptx_sreg_tid_x();
+  return int64_t{getBlock()} * kBuiltinThreads + __nvvm_read_ptx_sreg_tid_x();
 }
 
-DEVICE float exp(float x) { return __nvvm_ex2_approx_f(x * 1.44269504F); }
+DEVICE float exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }
+DEVICE float exp(float x) { return __nvvm_ex2_approx_f(x * kLog2E); }
 DEVICE float log(float x) { return __nvvm_lg2_approx_f(x) * 0.69314718F; }
 
 template <typename T>

@@ -1,7 +1,7 @@
 // The few kernels that go with library calls. They prepare what cuDNN reads,
 // clear what it leaves unwritten, and stand in for what a library refuses.
 
-#include "KernelSupport.cuh"
+#include "Gelu.cuh"
 
 #include "headwater/Runtime/AttentionSeed.h"
 
@@ -21,11 +21,46 @@ KERNEL setToBiasAndAddend(const EpilogueParameters p) {
 
 /// Has a thread for each element.
 KERNEL applyGelu(const GeluParameters p) {
-  if (getThread() >= p.count)
+  if (getThread() >= p.rows * p.columns)
     return;
-  float x = load(p.target.type, p.source, getThread());
-  store(p.target, getThread(),
-        x / (1 + exp(-1.59576912F * x * (1 + 0.044715F * x * x))));
+  float x = load(p.result.type, p.result.address, getThread());
+  store(p.gelu, getThread(), getGelu(x, p.isExact));
+}
+
+/// Has a block for each 32 columns of a part, whose warps share its rows.
+KERNEL applyGeluSlope(const GeluParameters p) {
+  constexpr int kWarps = kBuiltinThreads / kWarpSize, kAtOnce = 8;
+  static_assert(kSummedRows % (kWarps * kAtOnce) == 0);
+  __attribute__((shared)) static float sums[kWarps][kWarpSize];
+  int lane = getThread() % kWarpSize, warp = getThread() / kWarpSize % kWarps;
+  int64_t part = getBlock() / countChunks(p.columns),
+          column = getBlock() % countChunks(p.columns) * kWarpSize + lane;
+  float sum = 0;
+  for (int first = warp * kAtOnce; first < kSummedRows && column < p.columns;
+       first += kWarps * kAtOnce) {
+    int64_t row = part * kSummedRows + first;
+    float results[kAtOnce], inputs[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      int64_t offset = clamp(row + i, 0, p.rows - 1) * p.columns + column;
+      results[i] = load(p.result.type, p.result.address, offset);
+      inputs[i] = load(p.gelu.type, p.gelu.address, offset);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      if (row + i < p.rows) {
+        float product = results[i] * getGeluSlope(inputs[i], p.isExact);
+        store(p.result, (row + i) * p.columns + column, product);
+        sum += product;
+      }
+  }
+  sums[warp][lane] = sum;
+  __syncthreads();
+  if (!p.columnSums || warp > 0 || column >= p.columns)
+    return;
+  for (int other = 1; other < kWarps; ++other)
+    sum += sums[other][lane];
+  at<float>(p.columnSums, part * p.columns + column) = sum;
 }
 
 /// Has a thread for each element of the result.

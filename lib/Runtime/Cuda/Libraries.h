@@ -54,14 +54,17 @@
   X(cuMemsetD8Async)                                                           \
   X(cuModuleGetFunction)                                                       \
   X(cuModuleLoadData)                                                          \
+  X(cuModuleLoadDataEx)                                                        \
   X(cuModuleUnload)                                                            \
+  X(cuOccupancyMaxActiveClusters)                                              \
   X(cuStreamBeginCapture)                                                      \
   X(cuStreamCreate)                                                            \
   X(cuStreamCreateWithPriority)                                                \
   X(cuStreamDestroy)                                                           \
   X(cuStreamEndCapture)                                                        \
   X(cuStreamSynchronize)                                                       \
-  X(cuStreamWaitEvent)
+  X(cuStreamWaitEvent)                                                         \
+  X(cuTensorMapEncodeTiled)
 
 #define HEADWATER_CUBLAS_FUNCTIONS(X)                                          \
   X(cublasLtCreate)                                                            \

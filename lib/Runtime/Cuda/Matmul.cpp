@@ -290,27 +290,37 @@ absl::StatusOr<Step> MatmulPlanner::prepareEpilogue(const BoundMatmul &op) {
 }
 
 absl::StatusOr<Step> MatmulPlanner::prepareWithGelu(const BoundMatmul &op) {
-  if (op.k > 0 && op.batch == 1 && op.n % 8 == 0 && !op.addend &&
-      (op.bias | op.gelu | op.result.address) % 16 == 0) {
+  if (geluProduct.suits(op))
+    return geluProduct.prepare(op);
+  if (op.gelu && !op.exactGelu && op.k > 0 && op.batch == 1 && op.n % 8 == 0 &&
+      !op.addend && (op.bias | op.gelu | op.result.address) % 16 == 0) {
     absl::StatusOr<Step> fused = prepareProduct(op);
     if (!absl::IsUnimplemented(fused.status()))
       return fused;
   }
 
   BoundMatmul product = op;
-  product.gelu = 0;
-  GeluParameters parameters{op.batch * op.m * op.n, op.result.address,
-                            toOperand({op.gelu}, op.resultType)};
+  product.gelu = product.slopeAt = product.columnSums = 0;
+  GeluParameters p{
+      .rows = op.batch * op.m,
+      .columns = op.n,
+      .result = toOperand(op.result, op.resultType),
+      .gelu = toOperand({op.gelu ? op.gelu : op.slopeAt}, op.resultType),
+      .columnSums = op.columnSums,
+      .isExact = op.exactGelu};
+  int64_t parts = (p.rows + kSummedRows - 1) / kSummedRows;
   ABSL_ASSIGN_OR_RETURN(Step first, prepare(product));
-  ABSL_ASSIGN_OR_RETURN(Step second,
-                        context.prepareBuiltin("applyGelu",
-                                               {countBlocks(parameters.count)},
-                                               parameters));
+  ABSL_ASSIGN_OR_RETURN(
+      Step second,
+      op.gelu ? context.prepareBuiltin("applyGelu",
+                                       {countBlocks(p.rows * p.columns)}, p)
+              : context.prepareBuiltin("applyGeluSlope",
+                                       {parts * countChunks(p.columns)}, p));
   return joinSteps("cuBLASLt (gelu apart)", {first, second});
 }
 
 absl::StatusOr<Step> MatmulPlanner::prepare(const BoundMatmul &op) {
-  if (op.gelu)
+  if (op.gelu || op.slopeAt)
     return prepareWithGelu(op);
   if (op.k == 0)
     return prepareEpilogue(op);

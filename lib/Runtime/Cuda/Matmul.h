@@ -4,7 +4,7 @@
 #define HEADWATER_LIB_RUNTIME_CUDA_MATMUL_H
 
 #include "../LruCache.h"
-#include "Context.h"
+#include "GeluProduct.h"
 
 namespace headwater::cuda {
 
@@ -33,6 +33,7 @@ private:
   absl::StatusOr<std::string> tune(const BoundMatmul &op, Problem &problem);
 
   Context &context;
+  GeluProduct geluProduct{context};
   const Cublas *cublas = nullptr;
   Owned<cublasLtHandle_t> handle;
   /// By exact problem, so that layers ask the heuristic once between them.

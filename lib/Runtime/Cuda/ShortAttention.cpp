@@ -38,7 +38,7 @@ ShortAttention::prepareLaunch(const std::string &name, int64_t blocks,
   ABSL_ASSIGN_OR_RETURN(CUfunction function, context.getFunction(module, name));
   return Step{"short", [this, function, blocks, threads, parameters] {
                 return context.launch(function, {blocks}, threads,
-                                      std::as_bytes(std::span(&parameters, 1)));
+                                      Arguments::of(parameters));
               }};
 }
 

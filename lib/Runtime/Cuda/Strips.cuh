@@ -79,6 +79,15 @@ DEVICE uint32_t pack(const float *pair) {
   return both;
 }
 
+/// The first or the second half of a pair.
+template <FloatType Type>
+DEVICE float unpack(uint32_t pair, int place) {
+  if constexpr (Type == FloatType::BF16)
+    return __builtin_bit_cast(float, place ? pair & 0xffff0000 : pair << 16);
+  using Pair = _Float16 __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(Pair, pair)[place];
+}
+
 /// Rounds the 16 columns from `column` on.
 template <FloatType Type, int Columns>
 DEVICE Squares packSquares(const Strip<Columns> &strip, int column) {

@@ -73,7 +73,7 @@ TiledAttention::prepareLaunch(std::string name, int64_t blocks, int sharedBytes,
       "reserve shared memory"));
   auto launch = [this, function, blocks, sharedBytes, parameters] {
     return context.launch(function, {blocks}, kTiledThreads,
-                          std::as_bytes(std::span(&parameters, 1)),
+                          Arguments::of(parameters),
                           /*startEarly=*/context.isCapturing, sharedBytes);
   };
   return Step{"", launch};

@@ -18,17 +18,11 @@
 #define TILED_KERNEL(NAME, ...)                                                \
   KERNEL __attribute__((flatten, launch_bounds(kTiledThreads, 2))) NAME(       \
       const TiledAttentionParameters p) {                                      \
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::   \
-                     : "memory");                                              \
+    awaitEarlierKernel();                                                      \
     __VA_ARGS__(p);                                                            \
   }
 
 namespace headwater::cuda {
-
-inline constexpr float kLog2E = 1.44269504F;
-
-DEVICE float exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }
-DEVICE uint32_t getBlock() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 
 /// One head of one sequence.
 struct Head {

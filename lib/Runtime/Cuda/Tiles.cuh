@@ -73,7 +73,18 @@ DEVICE int agree(int value) {
   return __nvvm_shfl_sync_idx_i32(~0U, value, 0, kWarpSize - 1);
 }
 
+/// Lets a kernel be launched before the one in front of it has ended.
+DEVICE void awaitEarlierKernel() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::
+                   : "memory");
+}
+
 DEVICE int getGroup() { return agree(getThreadInBlock() / kGroupThreads); }
+
+/// A barrier for one group. The block's has the number 0.
+DEVICE void meetInGroup(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kGroupThreads) : "memory");
+}
 
 //===----------------------------------------------------------------------===//
 // Memory
@@ -132,6 +143,33 @@ DEVICE void keep(Tile tile, int column, const Squares &squares) {
       "r"(squares.pairs[0]), "r"(squares.pairs[1]), "r"(squares.pairs[2]),
       "r"(squares.pairs[3])
       : "memory");
+}
+
+/// Where a lane points when a warp's rows are a tile's columns, for the tile's
+/// 16 rows from `row` on.
+DEVICE uint32_t locateTransposed(Tile tile, int row) {
+  return tile.locate(getLane() / 16 * 8 + getLane() % 8,
+                     getFirstRow() / 8 + getLane() / 8 % 2) +
+         row * Tile::kRowBytes;
+}
+
+DEVICE void keepTransposed(Tile tile, int row, const Squares &squares) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], "
+               "{%1, %2, %3, %4};" ::"r"(locateTransposed(tile, row)),
+               "r"(squares.pairs[0]), "r"(squares.pairs[1]),
+               "r"(squares.pairs[2]), "r"(squares.pairs[3])
+               : "memory");
+}
+
+DEVICE Squares takeTransposed(Tile tile, int row) {
+  Squares squares;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 "
+               "{%0, %1, %2, %3}, [%4];"
+               : "=r"(squares.pairs[0]), "=r"(squares.pairs[1]),
+                 "=r"(squares.pairs[2]), "=r"(squares.pairs[3])
+               : "r"(locateTransposed(tile, row))
+               : "memory");
+  return squares;
 }
 
 /// Stores a group's strips as the rows from `first` on, by way of a spare tile.
@@ -229,12 +267,24 @@ DEVICE void awaitProducts(Strips &...sums) {
   (pin(sums), ...);
 }
 
+/// Waits for all products but those of the last commit.
+DEVICE void awaitEarlierProducts() {
+  asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+}
+
 // clang-format off
 #define PART(MODE, I) MODE(sum.parts[I][0]), MODE(sum.parts[I][1]), MODE(sum.parts[I][2]), MODE(sum.parts[I][3])
-#define SUMS32(MODE) PART(MODE, 0), PART(MODE, 1), PART(MODE, 2), PART(MODE, 3)
-#define SUMS64(MODE) SUMS32(MODE), PART(MODE, 4), PART(MODE, 5), PART(MODE, 6), PART(MODE, 7)
+#define PARTS(MODE, I) PART(MODE, I), PART(MODE, (I) + 1), PART(MODE, (I) + 2), PART(MODE, (I) + 3)
+#define SUMS32(MODE) PARTS(MODE, 0)
+#define SUMS64(MODE) SUMS32(MODE), PARTS(MODE, 4)
+#define SUMS192(MODE) SUMS64(MODE), PARTS(MODE, 8), PARTS(MODE, 12), PARTS(MODE, 16), PARTS(MODE, 20)
 #define LIST32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define LIST64 LIST32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LIST192 LIST64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define MULTIPLY_AS(TYPE, COLUMNS, MODE, OPERANDS, ...)                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." TYPE    \
                "." TYPE " {" LIST##COLUMNS "}, " OPERANDS ";"                  \
@@ -287,12 +337,33 @@ DEVICE void addMixedByColumns(Strip<kTile> &sum, Tile weights, Tile tile) {
              "l"(tile.describe(k, 0)));
 }
 
+/// sum = left . right^T, or += if it `adds`, over the 16 columns from `k` on.
+/// The right rows fill three tiles. The left tile may be stored transposed.
+template <FloatType Type, bool Transposed>
+DEVICE void multiplyWide(Strip<3 * kTile> &sum, Tile left, Tile right, int k,
+                         bool adds) {
+  // In a cluster, the upper bits of an address name its block.
+  left.address %= 1 << 18;
+  right.address %= 1 << 18;
+  uint64_t lhs = Transposed ? left.describe(k, 0) : left.describe(0, k),
+           rhs = right.describe(0, k);
+  if (adds)
+    MULTIPLY(192, "+f", "%96, %97, 1, 1, 1, %98, 0", "l"(lhs), "l"(rhs),
+             "n"(int{Transposed}));
+  else
+    MULTIPLY(192, "=f", "%96, %97, 0, 1, 1, %98, 0", "l"(lhs), "l"(rhs),
+             "n"(int{Transposed}));
+}
+
 #undef MULTIPLY
 #undef MULTIPLY_AS
+#undef LIST192
 #undef LIST64
 #undef LIST32
+#undef SUMS192
 #undef SUMS64
 #undef SUMS32
+#undef PARTS
 #undef PART
 
 } // namespace headwater::cuda

@@ -3,6 +3,7 @@
 #include "headwater/Runtime/Host/Reference.h"
 
 #include "headwater/Runtime/AttentionSeed.h"
+#include "headwater/Runtime/KernelAbi.h"
 
 #include <algorithm>
 #include <limits>
@@ -50,13 +51,35 @@ void headwater::runReference(const BoundMatmul &op) {
   runReferenceGelu(op);
 }
 
+/// What a gelu multiplies `x` by, and the derivative of that.
+static std::pair<double, double> getGeluGate(double x, bool isExact) {
+  using std::numbers::inv_sqrtpi, std::numbers::sqrt2;
+  if (isExact)
+    return {std::erfc(-x / sqrt2) / 2,
+            std::exp(-x * x / 2) * inv_sqrtpi / sqrt2};
+  constexpr double linear = sqrt2 * inv_sqrtpi, cubic = linear * 0.044715;
+  double curve = std::tanh(x * (linear + cubic * x * x));
+  return {(1 + curve) / 2,
+          (1 - curve * curve) * (linear + 3 * cubic * x * x) / 2};
+}
+
 void headwater::runReferenceGelu(const BoundMatmul &op) {
-  constexpr double factor = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  for (int64_t i = 0; op.gelu && i < op.batch * op.m * op.n; ++i) {
-    double x = loadElement(op.resultType, op.result.address, i);
-    double curve = std::tanh(factor * x * (1 + 0.044715 * x * x));
-    storeElement(op.resultType, op.gelu, i,
-                 static_cast<float>(x / 2 * (1 + curve)));
+  if (!op.gelu && !op.slopeAt)
+    return;
+  for (int64_t i = 0; i < op.batch * op.m * op.n; ++i) {
+    float result = loadElement(op.resultType, op.result.address, i);
+    double x = op.gelu ? result : loadElement(op.resultType, op.slopeAt, i);
+    auto [gate, rise] = getGeluGate(x, op.exactGelu);
+    result =
+        static_cast<float>(op.gelu ? x * gate : result * (gate + x * rise));
+    storeElement(op.resultType, op.gelu ? op.gelu : op.result.address, i,
+                 result);
+    if (op.columnSums) {
+      int64_t row = i / op.n;
+      float &sum = reinterpret_cast<float *>(
+          op.columnSums)[row / kSummedRows * op.n + i % op.n];
+      sum = row % kSummedRows == 0 ? result : sum + result;
+    }
   }
 }
 

@@ -40,6 +40,8 @@ Array Generator::addUnary(Array x) {
   case 12:
     return min(max(x, -0.375), 0.625);
   default:
+    if (oneIn(4))
+      return b.make<GeluSlopeOp>(x, oneIn(2));
     return maybeSpellOut(b.create<GeluOp>(x, oneIn(2)));
   }
 }

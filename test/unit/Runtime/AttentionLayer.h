@@ -146,18 +146,13 @@ getTestName(const testing::TestParamInfo<std::tuple<Target, Case>> &info) {
   return c.name + "_" + EnumNameTarget(target);
 }
 
-inline bool hasTiledKernels() {
-  absl::StatusOr<DeviceInfo> gpu = probeDevice(Target::Cuda);
-  return gpu.ok() && std::ranges::count(gpu->features, "sm_90") > 0;
-}
-
 inline void expectLibrary(const LibraryCalls &calls, Target target,
                           const Case &c) {
   if (target != Target::Cuda)
     return;
   if (c.fallback)
     EXPECT_THAT(calls.getProfileNames(), testing::HasSubstr("fallback"));
-  else if (c.isTiled && hasTiledKernels())
+  else if (c.isTiled && hasHopper())
     EXPECT_THAT(calls.getProfileNames(),
                 testing::AllOf(testing::HasSubstr("tiled attention backward"),
                                testing::Not(testing::HasSubstr("cuDNN"))));

@@ -95,7 +95,7 @@ INSTANTIATE_TEST_SUITE_P(, AttentionTest,
                          getTestName);
 
 TEST(TiledAttentionTest, TakesTheLargestBiases) {
-  if (!hasTiledKernels())
+  if (!hasHopper())
     GTEST_SKIP() << "there is no Hopper GPU";
   Case c{
       .queries = 70, .keys = 70, .bias = "hq", .queryStarts = {0, 70, 71, 140}};

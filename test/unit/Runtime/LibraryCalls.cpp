@@ -8,6 +8,11 @@ DevicePointer test::getAddress(const Tensor &tensor) {
   return reinterpret_cast<DevicePointer>(tensor.getBytes().data());
 }
 
+bool test::hasHopper() {
+  absl::StatusOr<DeviceInfo> gpu = probeDevice(Target::Cuda);
+  return gpu.ok() && std::ranges::count(gpu->features, "sm_90") > 0;
+}
+
 std::vector<float> test::widen(const Tensor &tensor) {
   std::vector<float> elements(tensor.getNumElements());
   DevicePointer address = getAddress(tensor);
@@ -74,6 +79,9 @@ void LibraryCalls::add(const BoundMatmul &op) {
   matmul.bias = lower(op.bias);
   matmul.addend = lower(op.addend);
   matmul.gelu = lower(op.gelu);
+  matmul.exact_gelu = op.exactGelu;
+  matmul.slope_at = lower(op.slopeAt);
+  matmul.column_sums = lower(op.columnSums);
   matmul.allow_tf32 = op.allowTf32;
   program.add(std::move(matmul), "/matmul");
 }

@@ -54,6 +54,9 @@ private:
 
 DevicePointer getAddress(const Tensor &tensor);
 
+/// Whether the GPU is one that the runtime has faster kernels for.
+bool hasHopper();
+
 /// The elements of a float32, float16 or bfloat16 tensor.
 std::vector<float> widen(const Tensor &tensor);
 

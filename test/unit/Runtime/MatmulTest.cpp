@@ -2,12 +2,15 @@
 
 #include "LibraryCalls.h"
 
+#include "headwater/Runtime/KernelAbi.h"
+
 using namespace headwater;
 using namespace headwater::test;
 using testing::HasSubstr;
 
 namespace {
 enum class Addend { None, Apart, InPlace };
+enum class Gelu { None, Given, Slope, SlopeAndSums };
 
 struct Case {
   int64_t batch = 1, m = 24, n = 40, k = 16;
@@ -19,7 +22,8 @@ struct Case {
   bool broadcastLhs = false, broadcastRhs = false, bias = false;
   Addend addend = Addend::None;
   float scale = 1;
-  bool gelu = false;
+  Gelu gelu = Gelu::None;
+  bool exactGelu = false;
 };
 
 class MatmulTest : public testing::TestWithParam<Target> {
@@ -39,7 +43,7 @@ protected:
       LibraryCalls calls(GetParam());
       calls.add(describe(calls, c));
       // A GPU's tanh has 11 bits.
-      float wide = c.gelu ? 1e-3 : 1e-5;
+      float wide = c.gelu != Gelu::None ? 1e-3 : 1e-5;
       calls.expectSameAsReference(c.resultType == DType::F32 ? wide : 1e-2);
     }
   }
@@ -77,9 +81,32 @@ protected:
     if (c.addend == Addend::Apart)
       op.addend =
           matrix("addend", c.resultType, c.m, c.n, c.transposed & 4).address;
-    if (c.gelu)
-      op.gelu = matrix("gelu", c.resultType, c.m, c.n, false, false).address;
+    op.exactGelu = c.exactGelu;
+    if (c.gelu == Gelu::Given)
+      op.gelu = calls.unset("gelu", c.resultType, c.batch * c.m * c.n);
+    else if (c.gelu != Gelu::None)
+      op.slopeAt = calls.random("input", c.resultType, c.batch * c.m * c.n);
+    if (c.gelu == Gelu::SlopeAndSums)
+      op.columnSums = calls.unset(
+          "sums", DType::F32, ((c.batch * c.m - 1) / kSummedRows + 1) * c.n);
     return op;
+  }
+};
+
+/// The products that Hopper leaves to the runtime's own kernels.
+class GeluProductTest : public MatmulTest {
+protected:
+  void SetUp() override {
+    if (!hasHopper())
+      GTEST_SKIP() << "the GPU is not a Hopper";
+  }
+
+  void checkFused(Case c, DType dtype = DType::BF16) {
+    c.operandType = c.resultType = dtype;
+    LibraryCalls calls(GetParam());
+    calls.add(describe(calls, c));
+    EXPECT_THAT(calls.getProfileNames(), HasSubstr("fused"));
+    calls.expectSameAsReference(dtype == DType::BF16 ? 1e-2 : 2e-3);
   }
 };
 } // namespace
@@ -97,6 +124,32 @@ TEST(ReferenceMatmulTest, ComputesTheSchemasFormula) {
                            .bias = getAddress(bias),
                            .addend = getAddress(result)});
   EXPECT_THAT(toVector(result), testing::ElementsAre(139, 246, 189, 304));
+}
+
+/// The values are PyTorch's, in float64.
+TEST(ReferenceMatmulTest, KnowsBothGelusAndTheirSlopes) {
+  auto compute = [](bool isExact, bool isSlope) {
+    Tensor inputs = floats({-1.5, 0.75}), ones = floats({1, 1});
+    Tensor result = floats({0, 0}), gelu = floats({0, 0});
+    runReference(
+        BoundMatmul{.m = 1,
+                    .n = 2,
+                    .k = 1,
+                    .lhs = {getAddress(ones), {0, 1, 1}},
+                    .rhs = {getAddress(isSlope ? ones : inputs), {0, 2, 1}},
+                    .result = {getAddress(result), {0, 2, 1}},
+                    .gelu = isSlope ? 0 : getAddress(gelu),
+                    .slopeAt = isSlope ? getAddress(inputs) : 0,
+                    .exactGelu = isExact});
+    return toVector(isSlope ? result : gelu);
+  };
+  auto areNear = [](float first, float second) {
+    return testing::Pointwise(testing::FloatNear(1e-6), {first, second});
+  };
+  EXPECT_THAT(compute(true, false), areNear(-0.1002108, 0.5800295));
+  EXPECT_THAT(compute(true, true), areNear(-0.1274692, 0.9992257));
+  EXPECT_THAT(compute(false, false), areNear(-0.1004284, 0.5799606));
+  EXPECT_THAT(compute(false, true), areNear(-0.1277108, 0.9989383));
 }
 
 TEST_P(MatmulTest, TakesEveryOrderOfEveryOperand) {
@@ -137,12 +190,32 @@ TEST_P(MatmulTest, ScalesOnlyTheProduct) {
 }
 
 TEST_P(MatmulTest, GivesItsResultsGeluToo) {
+  constexpr Gelu gelu = Gelu::Given;
   for (bool bias : {false, true}) {
-    check({.bias = bias, .gelu = true});
-    check({.m = 1, .transposed = 2, .bias = bias, .gelu = true});
-    check({.batch = 2, .n = 13, .bias = bias, .gelu = true});
-    check({.k = 0, .bias = bias, .gelu = true});
+    check({.bias = bias, .gelu = gelu});
+    check({.bias = bias, .gelu = gelu, .exactGelu = true});
+    check({.m = 1, .transposed = 2, .bias = bias, .gelu = gelu});
+    check({.batch = 2, .n = 13, .bias = bias, .gelu = gelu});
+    check({.k = 0, .bias = bias, .gelu = gelu});
   }
+}
+
+TEST_P(MatmulTest, AppliesAGelusSlopeAndSumsTheColumns) {
+  for (Gelu gelu : {Gelu::Slope, Gelu::SlopeAndSums}) {
+    check({.gelu = gelu});
+    check({.m = 2 * kSummedRows + 5, .gelu = gelu, .exactGelu = true});
+    check({.batch = 3, .m = 100, .n = 13, .bias = true, .gelu = gelu});
+    check({.k = 0, .gelu = gelu});
+  }
+}
+
+TEST_P(MatmulTest, RefusesColumnSumsThatLeaveTheirBuffer) {
+  LibraryCalls calls(GetParam());
+  BoundMatmul op = describe(calls, {.m = kSummedRows + 1, .gelu = Gelu::Slope});
+  op.columnSums = calls.unset("sums", DType::F32, 2 * op.n - 1);
+  calls.add(op);
+  EXPECT_THAT(errorOf(calls.open()->call(kRunEntry, {})),
+              HasSubstr("an operand reaches outside its buffer"));
 }
 
 TEST_P(MatmulTest, BroadcastsOperandsOverTheBatch) {
@@ -221,5 +294,46 @@ TEST_P(MatmulTest, TuningLeavesLiveValuesAlone) {
             kSize * kSize);
 }
 
+TEST_P(GeluProductTest, TakesEveryFormTypeAndOrder) {
+  for (int form = 0; form < 16; ++form) {
+    SCOPED_TRACE(form);
+    bool isSlope = form & 1, isExact = form & 4;
+    // Only a large product keeps a gelu with tanh from cuBLASLt.
+    checkFused({.m = isSlope || isExact ? 300 : 2100,
+                .n = 1000,
+                .k = 24,
+                .transposed = form & 2,
+                .bias = !isSlope,
+                .gelu = isSlope ? Gelu::SlopeAndSums : Gelu::Given,
+                .exactGelu = isExact},
+               form & 8 ? DType::F16 : DType::BF16);
+  }
+}
+
+TEST_P(GeluProductTest, GivesEachGroupSeveralPatches) {
+  for (Gelu gelu : {Gelu::Given, Gelu::SlopeAndSums})
+    checkFused({.m = 7001, .n = 2056, .k = 72, .gelu = gelu});
+}
+
+TEST_P(GeluProductTest, TakesMoreStepsThanItHasStages) {
+  for (int transposed : {0, 2})
+    checkFused({.m = 1100,
+                .n = 1928,
+                .k = 328,
+                .transposed = transposed,
+                .gelu = transposed ? Gelu::Given : Gelu::Slope});
+}
+
+TEST_P(GeluProductTest, TakesSeveralBandsOfColumns) {
+  checkFused({.m = 400, .n = 9000, .k = 8, .gelu = Gelu::SlopeAndSums});
+  checkFused({.m = 3, .n = 700'008, .k = 8, .bias = true, .gelu = Gelu::Given});
+}
+
+TEST_P(GeluProductTest, TakesRowsNarrowerThanATile) {
+  checkFused({.m = 270'000, .n = 8, .k = 8, .gelu = Gelu::SlopeAndSums});
+}
+
+INSTANTIATE_TEST_SUITE_P(, GeluProductTest, testing::Values(Target::Cuda),
+                         testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, MatmulTest, allDevices(),
                          testing::PrintToStringParamName());

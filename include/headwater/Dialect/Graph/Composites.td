@@ -16,6 +16,14 @@ def Graph_GeluOp
   let hasVerifier = 0;
 }
 
+def Graph_GeluSlopeOp : Graph_CompositeOp<"gelu_slope", [
+    Graph_Pointwise, SameOperandsAndResultType]> {
+  let summary = "The derivative of `graph.gelu`";
+  let arguments = (ins Graph_FloatArray:$input, UnitAttr:$approximate);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+  let hasVerifier = 0;
+}
+
 def Graph_DropoutOp : Graph_CompositeOp<"dropout", [
     Graph_Pointwise, AllTypesMatch<["input", "result"]>,
     Graph_BoolsLike<"result", "keep">]> {

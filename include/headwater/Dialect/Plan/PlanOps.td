@@ -88,17 +88,31 @@ def Plan_MatmulOp : Plan_Op<"matmul", [Pure, AttrSizedOperandSegments]> {
                           + bias[n] + addend[b, m, n]
 
     The two factors may be views. The result has their type or f32, and may take
-    the place of the addend. `gelu` is the result's, in the form with tanh.
+    the place of the addend. A second result is the gelu of the first.
+
+    With `slope_at`, the result is instead multiplied by the gelu's slope at
+    those elements. A second result is then f32[parts, n], and has the sums of
+    each `kSummedRows` rows of the first.
+
+    The gelu has the form with tanh, unless it is exact.
   }];
   let arguments = (ins Graph_FloatArray:$lhs, Graph_FloatArray:$rhs,
                        Optional<Graph_FloatArray>:$bias,
                        Optional<Graph_FloatArray>:$addend,
+                       Optional<Graph_FloatArray>:$slopeAt,
                        DefaultValuedAttr<Graph_Double, "1.0">:$scale,
-                       UnitAttr:$allowTf32);
-  let results = (outs Graph_FloatArray:$result, Optional<Graph_FloatArray>:$gelu);
+                       UnitAttr:$allowTf32, UnitAttr:$exactGelu);
+  let results = (outs Graph_FloatArray:$result,
+                      Optional<Graph_FloatArray>:$byproduct);
   let assemblyFormat = [{
-    $lhs `,` $rhs (`bias` $bias^)? (`addend` $addend^)? attr-dict `:`
-    functional-type(operands, results)
+    $lhs `,` $rhs (`bias` $bias^)? (`addend` $addend^)? (`slope_at` $slopeAt^)?
+    attr-dict `:` functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    ::mlir::Value getGelu() { return getSlopeAt() ? nullptr : getByproduct(); }
+    ::mlir::Value getColumnSums() {
+      return getSlopeAt() ? getByproduct() : nullptr;
+    }
   }];
   let hasVerifier = 1;
 }

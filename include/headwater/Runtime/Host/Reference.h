@@ -37,7 +37,7 @@ inline void storeElement(DType dtype, DevicePointer address, int64_t index,
 }
 
 void runReference(const BoundMatmul &matmul);
-/// Only the last part of that, which starts from the stored result.
+/// Only its gelu or that one's slope, which start from the stored result.
 void runReferenceGelu(const BoundMatmul &matmul);
 void runReference(const BoundAttention &attention);
 void runReference(const BoundConvolution &convolution);

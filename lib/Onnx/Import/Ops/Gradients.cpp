@@ -45,17 +45,9 @@ static Array reluGradient(Array dy, Array x) {
 static Array sigmoidGradient(Array dy, Array y) { return dy * y * (1 - y); }
 static Array tanhGradient(Array dy, Array y) { return dy * (1 - square(y)); }
 
+template <bool Approximate>
 static Array geluGradient(Array dy, Array x) {
-  using namespace std::numbers;
-  return dy * ((1 + erf(x / sqrt2)) / 2 +
-               x * exp(square(x) / -2) * (inv_sqrtpi / sqrt2));
-}
-
-static Array fastGeluGradient(Array dy, Array x) {
-  constexpr double a = std::numbers::sqrt2 * std::numbers::inv_sqrtpi,
-                   c = 0.044715;
-  Array t = tanh(a * x * (1 + c * square(x)));
-  return dy * (1 + t + x * (1 - square(t)) * a * (1 + 3 * c * square(x))) / 2;
+  return dy * x.getBuilder().make<GeluSlopeOp>(x, Approximate);
 }
 
 static Array importLeakyReluGradient(Node &n) {
@@ -335,10 +327,10 @@ void onnx_import::addGradientRules(RuleTable &table) {
   table.add("com.microsoft.ReluGrad", pointwise<reluGradient>);
   table.add("com.microsoft.SigmoidGrad", pointwise<sigmoidGradient>);
   table.add("com.microsoft.TanhGrad", pointwise<tanhGradient>);
-  table.add("com.microsoft.GeluGrad", pointwise<geluGradient>);
-  table.add("com.microsoft.BiasGeluGrad_dX", pointwise<geluGradient>);
-  table.add("com.microsoft.FastGeluGrad", pointwise<fastGeluGradient>);
-  table.add("com.microsoft.BiasFastGeluGrad_dX", pointwise<fastGeluGradient>);
+  table.add("com.microsoft.GeluGrad", pointwise<geluGradient<false>>);
+  table.add("com.microsoft.BiasGeluGrad_dX", pointwise<geluGradient<false>>);
+  table.add("com.microsoft.FastGeluGrad", pointwise<geluGradient<true>>);
+  table.add("com.microsoft.BiasFastGeluGrad_dX", pointwise<geluGradient<true>>);
   table.add("com.microsoft.LeakyReluGrad", importLeakyReluGradient);
   table.add("com.microsoft.QuickGeluGrad", importQuickGeluGradient);
   table.add("com.microsoft.DivGrad", [](Node &n) {

@@ -190,23 +190,35 @@ Reg Elements::compute(ConcatOp op, const Index &position) {
   bool mayStraddle = llvm::any_of(op.getInputs(), [&](Value input) {
     return !Window{0, shapeOf(input)[axis]}.splitsNoVector(*coordinate);
   });
-  auto choose = [&](auto &self, ValueRange inputs, Extent start) -> Reg {
-    if (inputs.empty())
+  using Piece = std::pair<Value, Window>;
+  SmallVector<Piece> pieces;
+  Extent start;
+  for (Value input : op.getInputs()) {
+    Extent size = shapeOf(input)[axis];
+    pieces.emplace_back(
+        input, Window{start, size, 1,
+                      !mayStraddle && isInMostWarps(shape, axis, size)});
+    start += size;
+  }
+  // The loads that a GPU makes in any case must not lie in another's branch.
+  if (machine.isGpu)
+    std::ranges::stable_partition(
+        pieces, [](const Piece &piece) { return piece.second.isInMostWarps; });
+
+  auto choose = [&](auto &self, ArrayRef<Piece> left) -> Reg {
+    if (left.empty())
       return mayStraddle ? getByLane(op, position)
                          : b.constant(int64_t{0}, elementTypeOf(op));
-    Extent size = shapeOf(inputs.front())[axis];
-    Window window{start, size, 1,
-                  !mayStraddle && isInMostWarps(shape, axis, size)};
+    const auto &[input, window] = left.front();
     auto inside = [&](const Index &within) {
       Index kept = *indices.remap(position, sizes, {window.size * inner, 0, 1});
-      return b.spread(get(inputs.front(), indices.add(kept, within * inner)),
+      return b.spread(get(input, indices.add(kept, within * inner)),
                       position.lanes);
     };
-    return branchOn(*coordinate, window, inside, [&] {
-      return self(self, inputs.drop_front(), start + window.size);
-    });
+    return branchOn(*coordinate, window, inside,
+                    [&] { return self(self, left.drop_front()); });
   };
-  return choose(choose, op.getInputs(), 0);
+  return choose(choose, pieces);
 }
 
 //===----------------------------------------------------------------------===//

@@ -58,6 +58,7 @@ private:
   int64_t countBundlesAtOnce() const;
   llvm::SmallVector<mlir::BlockArgument> findSampleTerms() const;
   int64_t countLargeBytes() const;
+  int64_t countColumnTerms() const;
   int64_t countNearVectors(unsigned unroll) const;
   Regs sumColumnsOnGpu(Reg first, Reg step);
   void addToCpuPart(const Slot &column, const Slot &element);

@@ -20,6 +20,15 @@ static bool onlyAddsRows(plan::FusionOp fusion) {
   });
 }
 
+/// The small inputs of floats that have an element for each column.
+int64_t RowEmitter::countColumnTerms() const {
+  return llvm::count_if(
+      elements.fusion.getBody()->getArguments(), [&](BlockArgument input) {
+        return !isLarge(input) && elementTypeOf(input).isF32() &&
+               countOf(input) != rows && plan::divides(length, countOf(input));
+      });
+}
+
 void RowEmitter::chooseLanes(bool holdsRow) {
   SmallVector<Value> roots(columnReductions.getInputs());
   for (unsigned result : elementResults)
@@ -34,6 +43,12 @@ void RowEmitter::chooseLanes(bool holdsRow) {
   if (team.isInterleaved && plan::divides(4, rows) && rows.estimate() >= 128 &&
       onlyAddsRows(elements.fusion))
     rowLanes = 4;
+  // Wider loads of floats use only half of each sector, which matters where
+  // they are most of what the nearest cache has to serve.
+  constexpr int64_t manyTerms = 3;
+  if (holdsRow && hasReductions() && partialResults.empty() &&
+      countColumnTerms() >= manyTerms)
+    lanes = std::min(lanes, 4U);
   if (auto [run, steps] = limits.getPeriod();
       run == length && !partialResults.empty() && !hasReductions() &&
       plan::divides(steps, getBatchRows()))
@@ -75,6 +90,18 @@ static unsigned countSweepers(Extent length, unsigned lanes, bool isOnlyRow) {
   return roundUpToTeam(llvm::divideCeil(slots, llvm::divideCeil(slots, most)));
 }
 
+/// The most of a row's `vectors` that a thread can take before it loads more
+/// than it needs to have in flight, while the row still fills whole warps.
+static int64_t countSlotsToFill(int64_t vectors, int64_t vectorBytes) {
+  constexpr int64_t enoughBytes = 64, mostSlots = 8;
+  if (vectors == 0 || vectorBytes == 0)
+    return 1;
+  int64_t slots = std::clamp<int64_t>(enoughBytes / vectorBytes, 1, mostSlots);
+  while (slots > 1 && vectors % (slots * kWarp) != 0)
+    --slots;
+  return slots;
+}
+
 /// Returns how many vectors of a row each member holds.
 unsigned RowEmitter::chooseTeam(bool holdsRow) {
   Extent vectors = floorDiv(length, lanes);
@@ -105,6 +132,8 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
   constexpr int64_t mostMembers = 512;
   int64_t count = vectors.getOffset();
   int64_t slots = std::clamp<int64_t>(count / kWarp, 1, kHeldElements / lanes);
+  if (partialResults.empty())
+    slots = std::max(slots, countSlotsToFill(count, countLargeBytes() * lanes));
   slots = std::max<int64_t>(slots, llvm::divideCeil(count, mostMembers));
   team.members = roundUpToTeam(llvm::divideCeil(count, slots));
   // Rather than leave a quarter of the threads idle, each takes three or five

@@ -29,6 +29,13 @@ static bool suitsBias(const BoundAttention &op) {
              mostTiles;
 }
 
+/// Whether the backward pass gives each block a whole head. That spares it
+/// atomics and two launches, but must leave enough blocks, and short ones.
+static bool takesWholeHeads(int64_t heads, int64_t queries, int64_t keys) {
+  constexpr int64_t longest = 256, manyHeads = 512;
+  return std::max(queries, keys) <= longest && heads >= manyHeads;
+}
+
 bool TiledAttention::suits(const BoundAttention &op) const {
   // Dropout's counter has room for this many positions, and its threshold must
   // be a finite float16.
@@ -37,11 +44,14 @@ bool TiledAttention::suits(const BoundAttention &op) const {
   // The bias is divided by the scale.
   constexpr float leastScale = 1e-4F, mostScale = 1e4F;
   // Without dropout, cuDNN is only slower where sequences are packed and not
-  // long.
+  // long, or in the backward pass of many short heads.
   constexpr int64_t longestPacked = 1024;
   int64_t length = std::max(op.queryLength, op.keyLength);
-  bool isFaster =
-      op.dropoutRatio > 0 || (op.isPacked() && length <= longestPacked);
+  int64_t heads = op.batch * op.queryHeads;
+  bool isFaster = op.dropoutRatio > 0 ||
+                  (op.isPacked() && length <= longestPacked) ||
+                  (op.isBackward() && !op.bias &&
+                   takesWholeHeads(heads, op.queryLength, op.keyLength));
   return context.gpu.architecture == 90 && !context.isDeterministic &&
          isFaster && op.dropoutRatio <= mostDropped && op.scale >= leastScale &&
          op.scale <= mostScale && op.alibiSlopes.empty() &&
@@ -54,23 +64,14 @@ absl::StatusOr<Step>
 TiledAttention::prepareLaunch(std::string name, int64_t blocks, int sharedBytes,
                               const TiledAttentionParameters &parameters) {
   bool isBackward = parameters.attention.resultGrad.address != 0;
-  Owned<CUmodule> &module = isBackward ? backward : forward;
-  if (!module) {
-    ABSL_ASSIGN_OR_RETURN(
-        module,
-        context.loadModule(
-            isBackward ? std::string_view(kBackwardPtx, sizeof(kBackwardPtx))
-                       : std::string_view(kForwardPtx, sizeof(kForwardPtx))));
-  }
+  std::string_view ptx =
+      isBackward ? std::string_view(kBackwardPtx, sizeof(kBackwardPtx))
+                 : std::string_view(kForwardPtx, sizeof(kForwardPtx));
   if (parameters.biasTiles)
     name += "Biased";
   name += parameters.attention.query.type == FloatType::BF16 ? "Bf16" : "F16";
-  ABSL_ASSIGN_OR_RETURN(CUfunction function, context.getFunction(module, name));
-  ABSL_RETURN_IF_ERROR(context.driver.check(
-      context.driver.cuFuncSetAttribute(
-          function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-          sharedBytes),
-      "reserve shared memory"));
+  ABSL_ASSIGN_OR_RETURN(CUfunction function,
+                        context.loadKernel(ptx, name, sharedBytes));
   auto launch = [this, function, blocks, sharedBytes, parameters] {
     return context.launch(function, {blocks}, kTiledThreads,
                           Arguments::of(parameters),
@@ -114,7 +115,7 @@ TiledAttention::prepare(const AttentionParameters &attention) {
       workspace.grow(static_cast<int64_t>(end - workspace.getAddress())));
 
   std::vector<Step> steps;
-  auto add = [&](const char *name, int64_t blocks,
+  auto add = [&](const std::string &name, int64_t blocks,
                  int sharedBytes = 0) -> absl::Status {
     if (blocks > 0) {
       ABSL_ASSIGN_OR_RETURN(
@@ -126,16 +127,25 @@ TiledAttention::prepare(const AttentionParameters &attention) {
   int64_t heads = lengths.batch * attention.queryHeads,
           queryPairs = heads * countPairs(queryTiles);
   int64_t biasPairs = isBiased ? countPairs(biasTiles) : 0;
+  std::string drops = threshold > 0 ? "Dropping" : "";
   if (!isBackward) {
+    ABSL_RETURN_IF_ERROR(add("arrange", biasPairs));
+    ABSL_RETURN_IF_ERROR(
+        add("attend" + drops, queryPairs, kForwardSharedBytes));
+    return steps;
+  }
+  int64_t biasGradPairs = parameters.biasGradTiles ? biasPairs : 0;
+  if (takesWholeHeads(heads, lengths.queryLength, lengths.keyLength)) {
     ABSL_RETURN_IF_ERROR(add("start", biasPairs));
-    ABSL_RETURN_IF_ERROR(add("attend", queryPairs, kForwardSharedBytes));
+    ABSL_RETURN_IF_ERROR(
+        add("differentiateWhole" + drops, heads, kBackwardSharedBytes));
+    ABSL_RETURN_IF_ERROR(add("finish", biasGradPairs));
     return steps;
   }
   ABSL_RETURN_IF_ERROR(add("start", biasPairs + heads * queryTiles));
+  ABSL_RETURN_IF_ERROR(add("differentiate" + drops,
+                           heads * countPairs(keyTiles), kBackwardSharedBytes));
   ABSL_RETURN_IF_ERROR(
-      add("differentiate", heads * countPairs(keyTiles), kBackwardSharedBytes));
-  ABSL_RETURN_IF_ERROR(
-      add("finish", (parameters.biasGradTiles ? biasPairs : 0) + queryPairs,
-          2 * kTileBytes));
+      add("finish", biasGradPairs + queryPairs, 2 * kTileBytes));
   return steps;
 }

@@ -22,6 +22,17 @@
     __VA_ARGS__(p);                                                            \
   }
 
+/// Defines NAME for each type, with and without a bias, from the template BODY.
+#define TILED_KERNELS(NAME, BODY, ...)                                         \
+  TILED_KERNEL(NAME##Bf16,                                                     \
+               BODY<FloatType::BF16, false __VA_OPT__(, ) __VA_ARGS__>)        \
+  TILED_KERNEL(NAME##F16,                                                      \
+               BODY<FloatType::F16, false __VA_OPT__(, ) __VA_ARGS__>)         \
+  TILED_KERNEL(NAME##BiasedBf16,                                               \
+               BODY<FloatType::BF16, true __VA_OPT__(, ) __VA_ARGS__>)         \
+  TILED_KERNEL(NAME##BiasedF16,                                                \
+               BODY<FloatType::F16, true __VA_OPT__(, ) __VA_ARGS__>)
+
 namespace headwater::cuda {
 
 /// One head of one sequence.
@@ -88,9 +99,6 @@ public:
     secret = agree(seed);
     stream = agree((seed >> 32) + head.number);
   }
-
-  /// If not, any levels will do.
-  MEMBER bool isOn() const { return threshold != 0; }
 
   /// The levels of the 16 queries and 16 keys from these on.
   MEMBER Squares draw(int query, int key) const {

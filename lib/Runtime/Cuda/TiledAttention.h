@@ -1,5 +1,5 @@
-// Attention on Hopper where cuDNN is slow: with dropout, or over packed
-// sequences.
+// Attention on Hopper where cuDNN is slow: with dropout, over packed
+// sequences, or backward through many short heads.
 
 #ifndef HEADWATER_LIB_RUNTIME_CUDA_TILEDATTENTION_H
 #define HEADWATER_LIB_RUNTIME_CUDA_TILEDATTENTION_H
@@ -12,8 +12,8 @@ class TiledAttention {
 public:
   explicit TiledAttention(Context &context) : context(context) {}
 
-  /// Of an attention that cuDNN would take. Both passes get the same answer,
-  /// since these masks differ from cuDNN's.
+  /// Of an attention that cuDNN would take. With dropout, both passes get the
+  /// same answer, since these masks differ from cuDNN's.
   bool suits(const BoundAttention &op) const;
 
   /// Rows that belong to no sequence are left unwritten.
@@ -26,7 +26,6 @@ private:
                 const TiledAttentionParameters &parameters);
 
   Context &context;
-  Owned<CUmodule> forward, backward;
 };
 
 } // namespace headwater::cuda

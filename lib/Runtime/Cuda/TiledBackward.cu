@@ -15,47 +15,65 @@ DEVICE TileNotes *getNotes(const Parameters &p, const Head &head) {
   return &at<TileNotes>(p.notes, int64_t{head.head} * p.notesPerHead + first);
 }
 
-/// A block starts the notes of a tile of queries.
-template <FloatType Type>
-DEVICE void startNotes(const Parameters &parameters, uint32_t block) {
+/// A block notes the statistics of `Tiles` tiles of queries, from `first` on.
+template <FloatType Type, int Tiles>
+DEVICE void noteStatistics(const Parameters &parameters, const Head &head,
+                           int first) {
   using Halves = Half<Type> __attribute__((ext_vector_type(8)));
   const AttentionParameters &p = parameters.attention;
-  Head head(parameters, block / parameters.queryTiles);
-  int query = block % parameters.queryTiles * kTile;
-  if (query >= head.queryCount)
-    return;
-  TileNotes &notes = getNotes(parameters, head)[query / kTile];
   Rows results = head.ofQueries(p.result, p.valueSize),
        grads = head.ofQueries(p.resultGrad, p.valueSize);
-  int row = getThreadInBlock() / 4, position = query + row;
-  Vector result[2] = {}, grad[2] = {};
+  int row = getThreadInBlock() / 4;
+  Vector result[Tiles][2] = {}, grad[Tiles][2] = {};
+  float logSumExp[Tiles];
 #pragma unroll
-  for (int i = 0; i < 2; ++i)
-    if (int vector = 4 * i + getLane() % 4; results.has(position, vector)) {
-      result[i] = results.at(query, row, vector);
-      grad[i] = grads.at(query, row, vector);
+  for (int tile = 0; tile < Tiles; ++tile) {
+    int query = first + tile * kTile, position = query + row;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      if (int vector = 4 * i + getLane() % 4; results.has(position, vector)) {
+        result[tile][i] = results.at(query, row, vector);
+        grad[tile][i] = grads.at(query, row, vector);
+      }
+    // A spare row, or one that saw no key, gets weights of zero.
+    logSumExp[tile] = position < head.queryCount
+                          ? getLogSumExp(p, {head.batch, head.head}, position)
+                          : -kInfinity;
+  }
+
+  auto get = [](const Vector *vectors, int i) INLINED -> float {
+    return __builtin_bit_cast(Halves, vectors[i / 8])[i % 8];
+  };
+  TileNotes *notes = getNotes(parameters, head) + first / kTile;
+#pragma unroll
+  for (int tile = 0; tile < Tiles; ++tile) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      sum += get(result[tile], i) * get(grad[tile], i);
+    sum = sumRow(sum);
+    if (getLane() % 4 == 0 && first + tile * kTile < head.queryCount) {
+      float *pair = notes[tile].statistics + row / 2 * 4 + row % 2;
+      pair[0] = logSumExp[tile] == -kInfinity ? -kInfinity
+                                              : -logSumExp[tile] * kLog2E;
+      pair[2] = -sum * parameters.keptShare;
     }
-  // A spare row, or one that saw no key, gets weights of zero.
-  float logSumExp = position < head.queryCount
-                        ? getLogSumExp(p, {head.batch, head.head}, position)
-                        : -kInfinity;
+  }
+}
+
+/// A block starts the notes of a tile of queries.
+template <FloatType Type>
+DEVICE void startNotes(const Parameters &p, uint32_t block) {
+  Head head(p, block / p.queryTiles);
+  int tile = block % p.queryTiles;
+  if (tile * kTile >= head.queryCount)
+    return;
+  noteStatistics<Type, 1>(p, head, tile * kTile);
+  auto *sums =
+      reinterpret_cast<Floats *>(getNotes(p, head)[tile].queryGrad.elements);
 #pragma unroll
   for (int i = 0; i < kTile * kTile / 4; i += kTiledThreads)
-    reinterpret_cast<Floats *>(
-        notes.queryGrad.elements)[i + getThreadInBlock()] = 0;
-
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < 16; ++i)
-    sum +=
-        static_cast<float>(__builtin_bit_cast(Halves, result[i / 8])[i % 8]) *
-        static_cast<float>(__builtin_bit_cast(Halves, grad[i / 8])[i % 8]);
-  sum = sumRow(sum);
-  if (getLane() % 4 == 0) {
-    float *pair = notes.statistics + row / 2 * 4 + row % 2;
-    pair[0] = logSumExp == -kInfinity ? -kInfinity : -logSumExp * kLog2E;
-    pair[2] = -sum * parameters.keptShare;
-  }
+    sums[i + getThreadInBlock()] = 0;
 }
 
 template <FloatType Type, bool Biased>
@@ -68,19 +86,15 @@ DEVICE void start(const Parameters &p) {
 }
 
 /// A block takes two tiles of keys through their queries. Its scores are
-/// transposed, so that a group's rows are its keys.
-template <FloatType Type, bool Biased>
-DEVICE void differentiate(const Parameters &parameters) {
+/// transposed, so that a group's rows are its keys. If it has the `Whole` head,
+/// it also starts and finishes the notes.
+template <FloatType Type, bool Biased, bool Drops, bool Whole>
+DEVICE void takeKeys(const Parameters &parameters, const Head &head,
+                     int firstKey) {
   // Half a tile of queries at a time leaves registers for a second block.
   constexpr int kSlice = kTile / 2,
                 kStatisticsBytes = sizeof(TileNotes::statistics);
   const AttentionParameters &p = parameters.attention;
-  uint32_t pairs = countPairs(parameters.keyTiles);
-  Head head(parameters, getBlock() / pairs);
-  int firstKey = getBlock() % pairs * 2 * kTile;
-  if (firstKey >= head.keyCount)
-    return;
-
   TileNotes *notes = getNotes(parameters, head);
   Tile keys = getFirstTile(), values = keys + 2;
   // Each of two stages has queries, their results' gradient, and two tiles of
@@ -96,6 +110,8 @@ DEVICE void differentiate(const Parameters &parameters) {
   auto fetchQueries = [&](unsigned query) INLINED {
     fetch(getStage(query), queryRows, query);
     fetch(getStage(query) + 1, gradRows, query);
+  };
+  auto fetchStatistics = [&](unsigned query) INLINED {
     if (unsigned thread = getThreadInBlock();
         thread < kStatisticsBytes / sizeof(Vector))
       fetchVector(getStatistics(query) + thread * sizeof(Vector),
@@ -110,25 +126,39 @@ DEVICE void differentiate(const Parameters &parameters) {
   }
   if (begin < end)
     fetchQueries(begin);
+  if (Whole && firstKey == 0) {
+    constexpr int kTilesAtOnce = 4;
+    for (int query = 0; query < end; query += kTilesAtOnce * kTile)
+      noteStatistics<Type, kTilesAtOnce>(parameters, head, query);
+    __syncthreads();
+  }
+  if (begin < end)
+    fetchStatistics(begin);
 
   int group = getGroup(), key = firstKey + group * kTile;
   float scale = p.scale * kLog2E;
   Dropout dropout(parameters, head);
   Strip<kTile> keyGrad, valueGrad;
 
-  auto addQueryGrad = [&](unsigned query) INLINED {
-    Strip<kTile> sum;
-    beginProducts(sum);
-    addMixedByColumns<Type>(sum, getStage(query) + 2, keys);
-    commitProducts();
-    awaitProducts(sum);
-    if (head.seesAny(query, firstKey + kTile)) {
-      beginProducts(sum);
-      addMixedByColumns<Type>(sum, getStage(query) + 3, keys + 1);
-      commitProducts();
-      awaitProducts(sum);
+  auto addQueryGrad = [&](unsigned query, Strip<kTile> &sum) INLINED {
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      if ((i == 0 && !Whole) || head.seesAny(query, firstKey + i * kTile)) {
+        beginProducts(sum);
+        addMixedByColumns<Type>(sum, getStage(query) + (2 + i), keys + i);
+        commitProducts();
+        awaitProducts(sum);
+      }
+    if constexpr (!Whole) {
+      addStrip(notes[query / kTile].queryGrad, 0, sum);
+    } else if (head.seesAny(query, firstKey + 2 * kTile)) {
+      storeStrip(notes[query / kTile].queryGrad, sum);
+    } else {
+      float factor = p.scale / parameters.keptShare;
+      meetInGroup(1 + group);
+      storeRows<Type>(head.ofQueries(p.queryGrad, p.headSize), query, sum,
+                      getStage(query) + 2, factor, factor);
     }
-    addStrip(notes[query / kTile].queryGrad, 0, sum);
   };
 
   auto addSlice = [&](int query, int offset) INLINED {
@@ -136,7 +166,7 @@ DEVICE void differentiate(const Parameters &parameters) {
     Strip<kSlice> scores, grads;
     Squares levels[kSlice / 16] = {};
     auto drawLevels = [&]() INLINED {
-      if (!dropout.isOn())
+      if (!Drops)
         return;
 #pragma unroll
       for (int k = 0; k < kSlice; k += 16)
@@ -180,7 +210,7 @@ DEVICE void differentiate(const Parameters &parameters) {
         means[i] = weights[i] * statistics[2 + i % 2];
       }
 #pragma unroll
-      for (int row = 0; row < 2; ++row)
+      for (int row = 0; Drops && row < 2; ++row)
         dropout.apply(levels[part / 2].pairs[part % 2 * 2 + row],
                       weights + 2 * row);
 #pragma unroll
@@ -214,12 +244,18 @@ DEVICE void differentiate(const Parameters &parameters) {
   // The groups take turns at the gradient of the tile before, which needs what
   // both have found.
   for (int query = begin;; query += kTile) {
+    bool hasTurn = query > begin && query / kTile % 2 == group;
+    Strip<kTile> queryGrad;
+    if (Whole && hasTurn && firstKey > 0)
+      queryGrad = loadStrip<kTile>(notes[query / kTile - 1].queryGrad, 0);
     commitFetches();
     awaitTiles();
-    if (query + kTile < end)
+    if (query + kTile < end) {
       fetchQueries(query + kTile);
-    if (query > begin && query / kTile % 2 == group)
-      addQueryGrad(query - kTile);
+      fetchStatistics(query + kTile);
+    }
+    if (hasTurn)
+      addQueryGrad(query - kTile, queryGrad);
     if (query >= end)
       break;
     if (head.seesAny(query, key))
@@ -235,6 +271,24 @@ DEVICE void differentiate(const Parameters &parameters) {
   factor *= p.scale;
   storeRows<Type>(head.ofKeys(p.keyGrad, p.headSize), key, keyGrad,
                   values + group, factor, factor);
+}
+
+template <FloatType Type, bool Biased, bool Drops>
+DEVICE void differentiate(const Parameters &p) {
+  uint32_t pairs = countPairs(p.keyTiles);
+  Head head(p, getBlock() / pairs);
+  if (int key = getBlock() % pairs * 2 * kTile; key < head.keyCount)
+    takeKeys<Type, Biased, Drops, /*Whole=*/false>(p, head, key);
+}
+
+template <FloatType Type, bool Biased, bool Drops>
+DEVICE void differentiateWhole(const Parameters &p) {
+  Head head(p, getBlock());
+  // Without keys, there are still the queries' zeros to store.
+  for (int key = 0; key == 0 || key < head.keyCount; key += 2 * kTile) {
+    takeKeys<Type, Biased, Drops, /*Whole=*/true>(p, head, key);
+    __syncthreads();
+  }
 }
 
 /// A group stores the gradient of a tile of queries.
@@ -278,11 +332,9 @@ DEVICE void finish(const Parameters &p) {
     finishNotes<Type>(p, __nvvm_read_ptx_sreg_nctaid_x() - 1 - getBlock());
 }
 
-#define DEFINE_KERNELS(NAME, ...)                                              \
-  TILED_KERNEL(start##NAME, start<__VA_ARGS__>)                                \
-  TILED_KERNEL(differentiate##NAME, differentiate<__VA_ARGS__>)                \
-  TILED_KERNEL(finish##NAME, finish<__VA_ARGS__>)
-DEFINE_KERNELS(Bf16, FloatType::BF16, false)
-DEFINE_KERNELS(F16, FloatType::F16, false)
-DEFINE_KERNELS(BiasedBf16, FloatType::BF16, true)
-DEFINE_KERNELS(BiasedF16, FloatType::F16, true)
+TILED_KERNELS(start, start)
+TILED_KERNELS(differentiate, differentiate, /*Drops=*/false)
+TILED_KERNELS(differentiateDropping, differentiate, /*Drops=*/true)
+TILED_KERNELS(differentiateWhole, differentiateWhole, /*Drops=*/false)
+TILED_KERNELS(differentiateWholeDropping, differentiateWhole, /*Drops=*/true)
+TILED_KERNELS(finish, finish)

@@ -43,7 +43,7 @@ DEVICE float multiplyApart(float x, float factor) {
 }
 
 /// A block has two tiles of queries, and goes through their keys.
-template <FloatType Type, bool Biased>
+template <FloatType Type, bool Biased, bool Drops>
 DEVICE void attend(const Parameters &parameters) {
   const AttentionParameters &p = parameters.attention;
   uint32_t pairs = countPairs(parameters.queryTiles);
@@ -87,7 +87,7 @@ DEVICE void attend(const Parameters &parameters) {
     Strip<kTile> scores;
     Squares levels[kTile / 16] = {};
     auto drawLevels = [&]() INLINED {
-      if (!dropout.isOn())
+      if (!Drops)
         return;
 #pragma unroll
       for (int k = 0; k < kTile; k += 16)
@@ -126,7 +126,7 @@ DEVICE void attend(const Parameters &parameters) {
     for (int k = 0; k < kTile / 16; ++k)
       weights[k] = packSquares<Type>(scores, 16 * k);
 #pragma unroll
-    for (int i = 0; i < kTile / 4; ++i)
+    for (int i = 0; Drops && i < kTile / 4; ++i)
       weights[i / 4].pairs[i % 4] = dropout.apply(levels[i / 4].pairs[i % 4],
                                                   weights[i / 4].pairs[i % 4]);
 
@@ -154,9 +154,7 @@ DEVICE void attend(const Parameters &parameters) {
                   queries + group, factors[0], factors[1]);
 }
 
-TILED_KERNEL(attendBf16, attend<FloatType::BF16, false>)
-TILED_KERNEL(attendF16, attend<FloatType::F16, false>)
-TILED_KERNEL(attendBiasedBf16, attend<FloatType::BF16, true>)
-TILED_KERNEL(attendBiasedF16, attend<FloatType::F16, true>)
-TILED_KERNEL(startBiasedBf16, arrangeBias<FloatType::BF16, false>)
-TILED_KERNEL(startBiasedF16, arrangeBias<FloatType::F16, false>)
+TILED_KERNELS(attend, attend, /*Drops=*/false)
+TILED_KERNELS(attendDropping, attend, /*Drops=*/true)
+TILED_KERNEL(arrangeBiasedBf16, arrangeBias<FloatType::BF16, false>)
+TILED_KERNEL(arrangeBiasedF16, arrangeBias<FloatType::F16, false>)

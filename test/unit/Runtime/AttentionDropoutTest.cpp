@@ -294,6 +294,7 @@ static const std::vector<Case> kMaskCases = {
   {.name = "HalfLengths", .heads = 2, .keyHeads = 2, .queries = 33, .keys = 140, .size = 16, .dtype = DType::F16, .keyLengths = {140, 1, 65}, .dropout = 0.25, .isTiled = true},
   {.name = "PackedCross", .heads = 2, .keyHeads = 2, .queries = 160, .keys = 200, .size = 64, .queryStarts = {0, 129, 130, 290}, .keyStarts = {0, 64, 264, 271}, .dropout = 0.1, .isTiled = true},
   {.name = "PackedOneSided", .heads = 1, .keyHeads = 1, .queries = 70, .keys = 70, .size = 32, .queryStarts = {0, 70, 70, 99}, .keyStarts = {0, 0, 66, 100}, .dropout = 0.1, .isTiled = true},
+  {.name = "ManyHeads", .batch = 128, .queries = 5, .keys = 133, .size = 32, .dropout = 0.1, .isTiled = true},
   {.name = "MostDropped", .heads = 1, .keyHeads = 1, .queries = 65, .keys = 128, .size = 64, .dropout = 0.9, .isTiled = true},
   {.name = "BiasGradPacked", .heads = 2, .keyHeads = 2, .queries = 141, .keys = 141, .size = 64, .bias = "hq", .biasGrad = true, .queryStarts = {0, 141, 144, 240}, .dropout = 0.1, .isTiled = true},
   {.name = "BiasGradCausal", .batch = 2, .heads = 2, .keyHeads = 2, .queries = 200, .keys = 130, .size = 64, .dtype = DType::F16, .causal = true, .bias = "q", .biasGrad = true, .biasType = DType::F16, .dropout = 0.1, .isTiled = true},

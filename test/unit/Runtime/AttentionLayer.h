@@ -29,6 +29,8 @@ struct Case {
   bool isShort = false;
   /// Whether Hopper is expected to use its tiled kernels instead.
   bool isTiled = false;
+  /// Whether it is expected to use them for the backward pass alone.
+  bool isTiledBackward = false;
 };
 
 inline std::ostream &operator<<(std::ostream &stream, const Case &c) {
@@ -156,6 +158,9 @@ inline void expectLibrary(const LibraryCalls &calls, Target target,
     EXPECT_THAT(calls.getProfileNames(),
                 testing::AllOf(testing::HasSubstr("tiled attention backward"),
                                testing::Not(testing::HasSubstr("cuDNN"))));
+  else if (c.isTiledBackward && hasHopper())
+    EXPECT_THAT(calls.getProfileNames(),
+                testing::HasSubstr("tiled attention backward"));
   else if (c.isShort)
     EXPECT_THAT(calls.getProfileNames(),
                 testing::AllOf(testing::HasSubstr("short attention backward"),

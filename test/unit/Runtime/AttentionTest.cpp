@@ -115,6 +115,22 @@ TEST(TiledAttentionTest, TakesTheLargestBiases) {
   calls.expectSameAsReference(2e-2, "logSumExp");
 }
 
+/// The reference is slow, so these are not run on the devices that use it.
+// clang-format off
+static const std::vector<Case> kManyHeadsCases = {
+  {.name = "Plain", .batch = 128, .queries = 67, .keys = 133, .isTiledBackward = true},
+  {.name = "Causal", .batch = 128, .queries = 197, .keys = 197, .dtype = DType::F16, .causal = true, .fused = true, .isTiledBackward = true},
+  {.name = "FewerQueriesCausal", .batch = 128, .queries = 20, .keys = 256, .size = 16, .causal = true, .isTiledBackward = true},
+  {.name = "Lengths", .batch = 4, .heads = 128, .keyHeads = 128, .queries = 130, .keys = 200, .keyLengths = {200, 1, 128, 129}, .isTiledBackward = true},
+  {.name = "PackedBiasGrad", .batch = 4, .heads = 128, .keyHeads = 128, .queries = 140, .keys = 140, .bias = "hq", .biasGrad = true, .queryStarts = {0, 140, 143, 143, 150}, .keyStarts = {0, 135, 135, 140, 280}, .isTiled = true},
+};
+// clang-format on
+
+INSTANTIATE_TEST_SUITE_P(ManyHeads, AttentionTest,
+                         testing::Combine(testing::Values(Target::Cuda),
+                                          testing::ValuesIn(kManyHeadsCases)),
+                         getTestName);
+
 /// cuDNN keeps the kernels of one plan for others that differ only in size.
 TEST_P(AttentionSizesTest, MatchesTheReferenceAtEachSize) {
   auto [target, c] = GetParam();

@@ -88,7 +88,7 @@ int64_t RowEmitter::countLargeBytes() const {
   int64_t bytes = 0;
   for (BlockArgument input : elements.fusion.getBody()->getArguments())
     if (isLarge(input))
-      bytes += typeOf(input).withShape({}).getNumBytes().getOffset();
+      bytes += getElementBytes(input);
   return bytes;
 }
 

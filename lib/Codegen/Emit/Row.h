@@ -57,6 +57,9 @@ private:
   }
   int64_t countBundlesAtOnce() const;
   llvm::SmallVector<mlir::BlockArgument> findSampleTerms() const;
+  static int64_t getElementBytes(mlir::Value array) {
+    return graph::typeOf(array).withShape({}).getNumBytes().getOffset();
+  }
   int64_t countLargeBytes() const;
   int64_t countColumnTerms() const;
   int64_t countNearVectors(unsigned unroll) const;

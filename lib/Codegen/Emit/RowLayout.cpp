@@ -90,10 +90,10 @@ static unsigned countSweepers(Extent length, unsigned lanes, bool isOnlyRow) {
   return roundUpToTeam(llvm::divideCeil(slots, llvm::divideCeil(slots, most)));
 }
 
-/// The most of a row's `vectors` that a thread can take before it loads more
+/// The most of a row's `vectors` that a thread can take before it moves more
 /// than it needs to have in flight, while the row still fills whole warps.
 static int64_t countSlotsToFill(int64_t vectors, int64_t vectorBytes) {
-  constexpr int64_t enoughBytes = 64, mostSlots = 8;
+  constexpr int64_t enoughBytes = 96, mostSlots = 8;
   if (vectors == 0 || vectorBytes == 0)
     return 1;
   int64_t slots = std::clamp<int64_t>(enoughBytes / vectorBytes, 1, mostSlots);
@@ -132,8 +132,12 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
   constexpr int64_t mostMembers = 512;
   int64_t count = vectors.getOffset();
   int64_t slots = std::clamp<int64_t>(count / kWarp, 1, kHeldElements / lanes);
-  if (partialResults.empty())
-    slots = std::max(slots, countSlotsToFill(count, countLargeBytes() * lanes));
+  if (partialResults.empty()) {
+    int64_t bytes = countLargeBytes();
+    for (unsigned result : elementResults)
+      bytes += getElementBytes(elements.getResults()[result]);
+    slots = std::max(slots, countSlotsToFill(count, bytes * lanes));
+  }
   slots = std::max<int64_t>(slots, llvm::divideCeil(count, mostMembers));
   team.members = roundUpToTeam(llvm::divideCeil(count, slots));
   // Rather than leave a quarter of the threads idle, each takes three or five

@@ -251,23 +251,42 @@ std::optional<Index> IndexAlgebra::remap(Index position, ArrayRef<Extent> shape,
 // Emission
 //===----------------------------------------------------------------------===//
 
+/// Dividing 32 bits takes a third of the instructions.
+static bool isSmall(Extent extent) {
+  return extent.isConstant() && extent.getOffset() <= INT32_MAX;
+}
+
+/// The digit's source, or else a small remainder of it that has the digit too.
+/// That is the largest in use, so that all digits share one wide division.
+Variable *IndexAlgebra::narrowSource(const Variable &digit) {
+  Extent period = digit.divisor * digit.size;
+  if (digit.isLeading || isSmall(digit.source->size) || !isSmall(period) ||
+      period == 0 || llvm::isPowerOf2_64(period.getOffset()))
+    return digit.source;
+  int64_t largest = period.getOffset();
+  for (const Variable &other : variables)
+    if (other.source == digit.source && isSmall(other.divisor) &&
+        other.divisor.getOffset() % period.getOffset() == 0)
+      largest = std::max(largest, other.divisor.getOffset());
+  Variable *low = getDigit(digit.source, 1, largest);
+  return low == &digit ? digit.source : low;
+}
+
 Reg IndexAlgebra::emit(Variable *variable) {
   if (variable->value)
     return variable->value;
-  // A digit may be hoisted out of a loop that an empty axis keeps from running.
-  // Dividing 32 bits takes a third of the instructions.
-  auto isSmall = [](Extent extent) {
-    return extent.isConstant() && extent.getOffset() <= INT32_MAX;
-  };
+  Variable *source = narrowSource(*variable);
+  Reg whole = emit(source);
   Type type = b.getI64Type();
-  if (isSmall(variable->source->size) && isSmall(variable->divisor) &&
+  if (isSmall(source->size) && isSmall(variable->divisor) &&
       isSmall(variable->size))
     type = b.getIntegerType(32, /*isSigned=*/false);
+  // A digit may be hoisted out of a loop that an empty axis keeps from running.
   auto getDivisor = [&](Extent extent) {
     return b.convert(b.get(max(extent, 1)), type);
   };
   return variable->value = b.hoistTo(variable->block, [&] {
-    Reg digit = b.convert(variable->source->value, type);
+    Reg digit = b.convert(whole, type);
     if (variable->divisor != 1)
       digit = quotient(digit, getDivisor(variable->divisor));
     if (!variable->isLeading)

@@ -91,6 +91,7 @@ private:
                      std::optional<Extent> size);
   Variable *getOpaque(const Index &index);
   bool joinDigits(Index &index);
+  Variable *narrowSource(const Variable &digit);
   Reg emit(Variable *variable);
 
   KernelBuilder &b;

@@ -38,10 +38,6 @@ static std::array<Matrix, 4> getMatrices(const BoundMatmul &op) {
            {op.gelu ? op.gelu : op.slopeAt, op.m, op.n, op.n}}};
 }
 
-static uint32_t countPieces(int64_t size, int64_t piece) {
-  return (size + piece - 1) / piece;
-}
-
 bool GeluProduct::suits(const BoundMatmul &op) const {
   // Positions and the count of patches have 32 bits.
   constexpr int64_t longest = 1 << 30, mostElements = int64_t{1} << 36;
@@ -108,13 +104,14 @@ absl::StatusOr<Step> GeluProduct::prepare(const BoundMatmul &op) {
                       op.exactGelu ? "Exact" : "Tanh",
                       isRowMajor(op.rhs) ? "Rows" : "Columns"),
           kProductSharedBytes));
-  GeluProductParameters p{.bias = op.bias,
-                          .columnSums = op.columnSums,
-                          .columns = static_cast<int32_t>(op.n),
-                          .steps = countPieces(op.k, kTile),
-                          .rowPatches = countPieces(op.m, kPatchRows),
-                          .columnPairs =
-                              countPieces(op.n, 2 * int64_t{kPatchColumns})};
+  GeluProductParameters p{
+      .bias = op.bias,
+      .columnSums = op.columnSums,
+      .columns = static_cast<int32_t>(op.n),
+      .steps = static_cast<uint32_t>(countPieces(op.k, kTile)),
+      .rowPatches = static_cast<uint32_t>(countPieces(op.m, kPatchRows)),
+      .columnPairs =
+          static_cast<uint32_t>(countPieces(op.n, 2 * int64_t{kPatchColumns}))};
   const Driver &driver = context.driver;
   auto [lhs, rhs, result, gelu] = getMatrices(op);
   ABSL_ASSIGN_OR_RETURN(p.lhs,

@@ -14,13 +14,17 @@ namespace headwater::cuda {
 inline constexpr int kBuiltinThreads = 256;
 inline constexpr int kWarpSize = 32;
 
+constexpr int64_t countPieces(int64_t size, int64_t piece) {
+  return (size + piece - 1) / piece;
+}
+
 constexpr int64_t countBlocks(int64_t threads) {
-  return (threads + kBuiltinThreads - 1) / kBuiltinThreads;
+  return countPieces(threads, kBuiltinThreads);
 }
 
 /// The warps that it takes to give each element of a row a thread.
 constexpr int64_t countChunks(int64_t size) {
-  return (size + kWarpSize - 1) / kWarpSize;
+  return countPieces(size, kWarpSize);
 }
 
 enum class FloatType : int64_t { F32, F16, BF16 };

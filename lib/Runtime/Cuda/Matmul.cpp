@@ -308,7 +308,7 @@ absl::StatusOr<Step> MatmulPlanner::prepareWithGelu(const BoundMatmul &op) {
       .gelu = toOperand({op.gelu ? op.gelu : op.slopeAt}, op.resultType),
       .columnSums = op.columnSums,
       .isExact = op.exactGelu};
-  int64_t parts = (p.rows + kSummedRows - 1) / kSummedRows;
+  int64_t parts = countPieces(p.rows, kSummedRows);
   ABSL_ASSIGN_OR_RETURN(Step first, prepare(product));
   ABSL_ASSIGN_OR_RETURN(
       Step second,

@@ -18,7 +18,7 @@ static constexpr char kBackwardPtx[] = {
 #embed "TiledBackward.ptx"
 };
 
-static int64_t countTiles(int64_t rows) { return (rows + kTile - 1) / kTile; }
+static int64_t countTiles(int64_t rows) { return countPieces(rows, kTile); }
 
 /// Whether the batch shares the bias, and its tiles stay cached.
 static bool suitsBias(const BoundAttention &op) {

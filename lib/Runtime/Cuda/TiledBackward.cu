@@ -329,7 +329,7 @@ DEVICE void finish(const Parameters &p) {
       getBlock() < countPairs(BiasTask::countAll(p)))
     finishBias<Type>(p);
   else
-    finishNotes<Type>(p, __nvvm_read_ptx_sreg_nctaid_x() - 1 - getBlock());
+    finishNotes<Type>(p, countAllBlocks() - 1 - getBlock());
 }
 
 TILED_KERNELS(start, start)

@@ -97,7 +97,7 @@ FailureOr<KernelSet::Call> KernelSet::emitAnew(plan::FusionOp fusion) {
                         .useLocalScope());
   auto [known, isNew] = bodyNumbers.try_emplace(text, bodies.size());
   if (isNew)
-    bodies.push_back({fusion.getSchedule().str(), known->first(), body.threads,
+    bodies.push_back({fusion, known->first(), body.threads,
                       body.sharedBytes, body.residents});
   return Call{known->second, body.threads, std::move(kernel->launch)};
 }
@@ -124,7 +124,7 @@ uint32_t KernelSet::getKernel(ArrayRef<unsigned> numbers, bool isGroup,
     source.sharedBytes =
         std::max(source.sharedBytes, bodies[number].sharedBytes);
   }
-  std::string schedule = bodies[numbers.front()].schedule;
+  std::string schedule = bodies[numbers.front()].fusion.getSchedule().str();
   std::ranges::replace_if(schedule, std::not_fn(llvm::isAlpha), '_');
   source.name = fmt::format("{}{}_{:010x}", schedule, isGroup ? "_group" : "",
                             llvm::xxh3_64bits(describe(source)) >> 24);
@@ -168,8 +168,23 @@ static absl::StatusOr<std::string> getCode(const KernelSource &source,
   return std::move(*code);
 }
 
+absl::Status KernelSet::dumpFusions(StringRef folder) const {
+  for (const auto &[key, index] : indices) {
+    std::string text;
+    llvm::raw_string_ostream os(text);
+    for (unsigned number : std::get<0>(key))
+      os << OpWithFlags(bodies[number].fusion,
+                        OpPrintingFlags().assumeVerified().useLocalScope())
+         << "\n";
+    ABSL_RETURN_IF_ERROR(dump(folder, sources[index].name + ".fusion", text));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status KernelSet::compileInto(format::VariantT &variant,
                                     StringRef dumpFolder) const {
+  if (!dumpFolder.empty())
+    ABSL_RETURN_IF_ERROR(dumpFusions(dumpFolder));
   std::vector<absl::StatusOr<std::string>> codes(sources.size());
   llvm::parallelFor(0, sources.size(), [&](size_t index) {
     codes[index] = getCode(sources[index], target, dumpFolder);

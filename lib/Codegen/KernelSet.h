@@ -33,19 +33,21 @@ public:
   uint32_t getKernel(llvm::ArrayRef<unsigned> numbers, bool isGroup,
                      bool writesState);
 
-  /// Writes each kernel's MLIR, and PTX once it is compiled, to `dumpFolder`
-  /// unless that is empty.
+  /// Writes each kernel's fusions, its MLIR, and PTX once it is compiled, to
+  /// `dumpFolder` unless that is empty.
   absl::Status compileInto(format::VariantT &variant,
                            llvm::StringRef dumpFolder) const;
 
 private:
   struct Body {
-    std::string schedule;
+    /// The first that gave this function.
+    plan::FusionOp fusion;
     llvm::StringRef text;
     unsigned threads, sharedBytes, residents;
   };
 
   mlir::FailureOr<Call> emitAnew(plan::FusionOp fusion);
+  absl::Status dumpFusions(llvm::StringRef folder) const;
 
   CodeTarget target;
   Machine machine;

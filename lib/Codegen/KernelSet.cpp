@@ -97,8 +97,8 @@ FailureOr<KernelSet::Call> KernelSet::emitAnew(plan::FusionOp fusion) {
                         .useLocalScope());
   auto [known, isNew] = bodyNumbers.try_emplace(text, bodies.size());
   if (isNew)
-    bodies.push_back({fusion, known->first(), body.threads,
-                      body.sharedBytes, body.residents});
+    bodies.push_back({fusion, known->first(), body.threads, body.sharedBytes,
+                      body.residents});
   return Call{known->second, body.threads, std::move(kernel->launch)};
 }
 
@@ -172,10 +172,13 @@ absl::Status KernelSet::dumpFusions(StringRef folder) const {
   for (const auto &[key, index] : indices) {
     std::string text;
     llvm::raw_string_ostream os(text);
-    for (unsigned number : std::get<0>(key))
-      os << OpWithFlags(bodies[number].fusion,
-                        OpPrintingFlags().assumeVerified().useLocalScope())
-         << "\n";
+    for (unsigned number : std::get<0>(key)) {
+      // Where its results go differs from call to call.
+      OwningOpRef<Operation *> copy = bodies[number].fusion->clone();
+      copy->setDiscardableAttrs(ArrayRef<NamedAttribute>());
+      copy->print(os, OpPrintingFlags().assumeVerified().useLocalScope());
+      os << "\n";
+    }
     ABSL_RETURN_IF_ERROR(dump(folder, sources[index].name + ".fusion", text));
   }
   return absl::OkStatus();

@@ -2,6 +2,7 @@ headwater_stage(
   Fuse.cpp
   Grouping.cpp
   Kernel.cpp
+  Periods.cpp
   Pieces.cpp
   Prepare.cpp
   Reductions.cpp

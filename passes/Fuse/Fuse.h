@@ -26,6 +26,10 @@ void prepare(mlir::Block &body, const Options &options);
 /// The part of `prepare` that rewrites reductions.
 void splitReductions(mlir::Block &body, const Options &options);
 
+/// Makes a broadcast of each array that is needed in memory, and that is the
+/// same for all samples.
+void computePeriodsOnce(mlir::Block &body);
+
 /// Calls `rewrite` on the ops that are there at the start. It may erase its op.
 template <typename Op>
 void forEach(mlir::Block &body, llvm::function_ref<void(Op)> rewrite) {

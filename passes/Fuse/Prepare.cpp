@@ -99,6 +99,16 @@ static void splitConcat(ConcatOp op) {
   }
 }
 
+/// Whether a change in an operand's last bit can change the result by much.
+/// Whether a number is finite hardly depends on that.
+static bool jumps(Operation *op) {
+  if (isa<IsNaNOp>(op) ||
+      (isa<LessOp>(op) && getSplat(op->getOperand(1)) == INFINITY))
+    return false;
+  return !typeOf(op->getResult(0)).isFloat() ||
+         isa<FloorOp, CeilOp, RoundOp, RemOp>(op);
+}
+
 /// x / broadcast(y) -> x * broadcast(1 / y), which may change the last bit.
 /// That is not done where a later op could make a whole step of it.
 static void multiplyByReciprocals(Block &body) {
@@ -107,8 +117,8 @@ static void multiplyByReciprocals(Block &body) {
     if (!isFusible(&op))
       continue;
     Value result = op.getResult(0);
-    if (mustBeExact.contains(result) || !typeOf(result).isFloat() ||
-        isa<FloorOp, CeilOp, RoundOp, RemOp>(op)) {
+    if (jumps(&op) ||
+        (mustBeExact.contains(result) && typeOf(result).isFloat())) {
       mustBeExact.insert_range(op.getOperands());
       continue;
     }
@@ -140,6 +150,7 @@ void fuse::eraseDeadOps(Block &body) {
 
 void fuse::prepare(Block &body, const Options &options) {
   eraseDeadOps(body);
+  computePeriodsOnce(body);
   multiplyByReciprocals(body);
   forEach<AddOp>(body, addIntoScatter);
   if (options.gpu) {

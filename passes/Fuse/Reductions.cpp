@@ -3,6 +3,8 @@
 #include "Fuse.h"
 #include "Recognize/Matching.h"
 
+#include <numeric>
+
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::fuse;
@@ -10,8 +12,6 @@ using namespace headwater::graph;
 
 /// One thread does best for a reduction of this many elements that lie apart.
 static constexpr int64_t kSerialLength = 32;
-/// Of an H100.
-static constexpr int64_t kProcessors = 132;
 
 static Extent getLength(ReduceOp op) {
   return product(select(shapeOf(op.getInput()), op.getAxes()));
@@ -80,7 +80,7 @@ Extent Splitter::countParts(Extent length, Extent width) const {
   Extent tiles = countTiles(width);
   if (reducedRows.contains({length, width}))
     tiles = width.getOffset() <= 256 ? 1 : 2;
-  return min(ceilDiv(length, 16), floorDiv(2 * kProcessors, tiles));
+  return min(ceilDiv(length, 16), floorDiv(2 * plan::kProcessors, tiles));
 }
 
 /// The same for each of several batches, which fill the machine between them.
@@ -89,11 +89,11 @@ Extent Splitter::countParts(Extent batches, Extent length, Extent width) const {
   if (batches == 1)
     return countParts(length, width);
   // Four blocks fit on a GPU's processor. A few more would take as long again.
-  Extent enough =
-      options.gpu
-          ? max(floorDiv(4 * kProcessors, max(batches * countTiles(width), 1)),
-                1)
-          : ceilDiv(32, max(batches, 1));
+  Extent enough = options.gpu
+                      ? max(floorDiv(4 * plan::kProcessors,
+                                     max(batches * countTiles(width), 1)),
+                            1)
+                      : ceilDiv(32, max(batches, 1));
   return min(min(ceilDiv(length, getShortestPart()), kSerialLength), enough);
 }
 
@@ -213,9 +213,35 @@ static void reduceAsStored(ReduceOp op) {
       op.getInputMutable().set(source);
 }
 
+/// sum(x: [n, 7], [0]) -> sum(sum(x as [n / 8, 8, 7], [0]), [0]), so that a GPU
+/// can read whole vectors of a stored array whose rows are not aligned.
+static void sumAlignedRows(ReduceOp op) {
+  constexpr int64_t lanes = 8;
+  constexpr double manyElements = 1 << 20;
+  Value array = skipReshapes(op.getInput());
+  if (auto cast = array.getDefiningOp<CastOp>())
+    array = skipReshapes(cast.getInput());
+  Operation *source = array.getDefiningOp();
+  std::optional<int64_t> width = countOf(op).getConstant();
+  if (op.getKind() != Reduction::Sum || (source && isFusible(source)) ||
+      !llvm::equal(op.getAxes(), getAxes(op.getAxes().size())) || width <= 1 ||
+      countOf(array).estimate() < manyElements)
+    return;
+  int64_t together = lanes / std::gcd(*width, lanes);
+  std::optional<Extent> rows = exactDiv(getLength(op), together);
+  if (together <= 2 || !rows)
+    return;
+  GraphBuilder b(op);
+  Value wide = b.reshape(widen(b, op.getInput()), {*rows, together * *width});
+  Value sums = b.sum(b.reshape(b.sum(wide, 0), {together, *width}), 0);
+  replace(op, b.reshape(b.cast(sums, elementTypeOf(op)), shapeOf(op)));
+}
+
 void fuse::splitReductions(Block &body, const Options &options) {
   forEach<ReduceOp>(body, reduceAsStored);
   forEach<ReduceOp>(body, sumOverSamplesLast);
+  if (options.gpu)
+    forEach<ReduceOp>(body, sumAlignedRows);
   Splitter splitter(body, options);
   forEach<ReduceOp>(body, [&](ReduceOp op) { splitter.split(op); });
 }

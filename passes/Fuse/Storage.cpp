@@ -98,7 +98,7 @@ static bool picksFew(Operation *op) {
 
 static unsigned getCost(Operation *op) {
   if (isa<DivOp, RemOp, PowOp, ExpOp, LogOp, SqrtOp, TanhOp, SigmoidOp, ErfOp,
-          SinOp, CosOp, AtanOp, GatherOp>(op))
+          SinOp, CosOp, AtanOp, GatherOp, RandomMaskOp, RandomUniformOp>(op))
     return kCostly;
   return op->hasTrait<Pointwise>() && !isa<CastOp>(op);
 }
@@ -193,8 +193,13 @@ void Chooser::require(Value value) {
   Operation *op = value.getDefiningOp();
   for (; isa_and_present<ReshapeOp>(op); op = op->getOperand(0).getDefiningOp())
     storage.outside.insert(op);
-  if (op && isFusible(op))
-    (isa<ConstantOp>(op) ? storage.outside : storage.roots).insert(op);
+  if (!op || !isFusible(op))
+    return;
+  (isa<ConstantOp>(op) ? storage.outside : storage.roots).insert(op);
+  // Copies of one row are made at the speed of memory, whatever it is made of.
+  if (auto copies = dyn_cast<BroadcastOp>(op);
+      copies && rankOf(copies) == 2 && llvm::equal(copies.getAxes(), Axes{1}))
+    require(copies.getInput());
 }
 
 void Chooser::findDemand(Operation *op) {

@@ -11,6 +11,7 @@ headwater_compiler_sources(
   Movement.cpp
   Random.cpp
   Reads.cpp
+  Rolls.cpp
   Row.cpp
   RowLayout.cpp
   RowsOnGpu.cpp

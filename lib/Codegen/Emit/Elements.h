@@ -83,6 +83,9 @@ private:
   Reg compute(graph::GatherOp op, const Index &position);
   Reg compute(graph::ReduceOp op, const Index &position);
   Reg compute(graph::MatMulOp op, const Index &position);
+  /// No vector may straddle two pieces. `coordinate` is that along the axis.
+  Reg computeAsRoll(graph::ConcatOp op, const Index &position,
+                    const Index &coordinate);
 
   Reg compareToIota(mlir::Operation *op, llvm::ArrayRef<Reg> operands);
   Reg load(mlir::BlockArgument input, const Index &position);
@@ -126,6 +129,9 @@ private:
   llvm::SmallBitVector streamed;
   bool unrollsLanes = false;
 };
+
+/// Whether the pieces are slices of one array, with equal and positive steps.
+bool isRoll(graph::ConcatOp op);
 
 /// The n of `iota < n`, if the op is that.
 std::optional<int64_t> getIotaBound(mlir::Operation *op);

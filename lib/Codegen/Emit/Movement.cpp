@@ -190,6 +190,10 @@ Reg Elements::compute(ConcatOp op, const Index &position) {
   bool mayStraddle = llvm::any_of(op.getInputs(), [&](Value input) {
     return !Window{0, shapeOf(input)[axis]}.splitsNoVector(*coordinate);
   });
+  if (!mayStraddle && isRoll(op))
+    if (Reg element = computeAsRoll(op, position, *coordinate))
+      return element;
+
   using Piece = std::pair<Value, Window>;
   SmallVector<Piece> pieces;
   Extent start;

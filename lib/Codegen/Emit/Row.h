@@ -35,6 +35,7 @@ private:
   void findStages();
   void postponeValues();
   void chooseLanes(bool holdsRow);
+  bool prefersWholeRows(Extent vectors) const;
   unsigned chooseTeam(bool holdsRow);
   bool hasReductions() const { return stages.size() > 1; }
   Extent getBatchRows() const { return floorDiv(rows, batches); }
@@ -51,9 +52,10 @@ private:
   /// Whether an op of this kind gives an element for each that the kernel
   /// visits.
   template <typename Op>
-  bool readsThrough() const {
-    return llvm::any_of(elements.fusion.getBody()->getOps<Op>(),
-                        [&](Op op) { return countOf(op) == rows * length; });
+  bool readsThrough(llvm::function_ref<bool(Op)> counts = nullptr) const {
+    return llvm::any_of(elements.fusion.getBody()->getOps<Op>(), [&](Op op) {
+      return countOf(op) == rows * length && (!counts || counts(op));
+    });
   }
   int64_t countBundlesAtOnce() const;
   llvm::SmallVector<mlir::BlockArgument> findSampleTerms() const;
@@ -97,6 +99,8 @@ private:
   unsigned bundle = 1;
   /// How many adjacent rows a thread of a column kernel takes as a vector.
   unsigned rowLanes = 1;
+  /// Whether a block has only some of the columns.
+  bool takesTiles = false;
   Team team;
   Reg thread, member;
   /// The columns that this thread holds in every row, if it does not sweep.

@@ -102,6 +102,19 @@ static int64_t countSlotsToFill(int64_t vectors, int64_t vectorBytes) {
   return slots;
 }
 
+/// Whether a kernel that only sums columns does better without tiles. Finding a
+/// row that has moved takes as long for a tile as for all of it, and a narrow
+/// tile shares its cache lines with the next.
+bool RowEmitter::prefersWholeRows(Extent vectors) const {
+  constexpr unsigned narrowTile = 32;
+  unsigned tile = plan::getTileWidth(vectors);
+  return batches == 1 && parts.estimate() >= plan::kProcessors &&
+         plan::fitsInRegisters(length) && !isProvablyAtMost(vectors, tile) &&
+         (tile * lanes <= narrowTile || readsThrough<TransposeOp>() ||
+          readsThrough<ConcatOp>(isRoll)) &&
+         !readsThrough<PadOp>();
+}
+
 /// Returns how many vectors of a row each member holds.
 unsigned RowEmitter::chooseTeam(bool holdsRow) {
   Extent vectors = floorDiv(length, lanes);
@@ -118,14 +131,14 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
     team.groups = team.members == kWarp ? 4 : 1;
     return 0;
   }
-  if (!hasReductions()) {
+  takesTiles = !hasReductions() && !prefersWholeRows(vectors);
+  if (takesTiles) {
     // Columns do not meet, so a block takes a tile of them.
     team.members = plan::getTileWidth(vectors);
     // Few blocks need more threads each.
     constexpr double fewBlocks = 300;
-    bool isFew =
-        batches == 1 && !partialResults.empty() &&
-        (parts * ceilDiv(vectors, team.members)).estimate() < fewBlocks;
+    double blocks = (parts * ceilDiv(vectors, team.members)).estimate();
+    bool isFew = batches == 1 && !partialResults.empty() && blocks < fewBlocks;
     team.groups = (isFew ? 256 : 128) / team.members;
     return 1;
   }
@@ -144,7 +157,13 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
   // vectors, which may have to be narrower.
   int64_t odd = count == 0 ? 0 : count >> llvm::countr_zero<uint64_t>(count);
   if (4 * count <= 3 * slots * team.members && (odd == 3 || odd == 5)) {
-    for (; odd * lanes > kMostHeldElements; lanes /= 2)
+    // Each sum of a column, and each of its terms, stays in a register.
+    constexpr int64_t manyRegisters = 6;
+    bool isCrowded =
+        !partialResults.empty() &&
+        std::ssize(partialResults) + countColumnTerms() >= manyRegisters;
+    for (; odd * lanes > (isCrowded ? kHeldElements : kMostHeldElements);
+         lanes /= 2)
       count *= 2;
     slots = odd;
     team.members = count / odd;

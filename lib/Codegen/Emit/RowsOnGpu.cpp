@@ -111,12 +111,12 @@ int64_t RowEmitter::countBundlesAtOnce() const {
   int64_t arrays = llvm::count_if(body.getArguments(), isLarge);
   if (arrays == 0 || !body.getOps<PadOp>().empty())
     return 1;
-  if (hasReductions()) {
+  if (!takesTiles) {
     // Here a block has a processor to itself, and uses most of its registers.
     constexpr int64_t fewBytes = 24 << 10;
     int64_t bytes = countLargeBytes() * lanes * held.size() * team.getThreads();
-    bool hasViews = readsThrough<GatherOp>() || readsThrough<ConcatOp>() ||
-                    readsThrough<SliceOp>();
+    bool hasViews = readsThrough<GatherOp>() || readsThrough<SliceOp>() ||
+                    readsThrough<ConcatOp>(std::not_fn(isRoll));
     bool hasRoom = body.getOps<RandomMaskOp>().empty() &&
                    partialResults.size() <= (hasViews ? 1 : 3);
     return bytes <= fewBytes && hasRoom ? 2 : 1;
@@ -191,7 +191,7 @@ EmittedKernel RowEmitter::emitForGpu() {
   Reg block = b.getBlock(), first = member;
 
   Extent vectors = floorDiv(length, lanes), tiles = 1;
-  if (holdsRow && !hasReductions())
+  if (takesTiles)
     tiles = ceilDiv(vectors, team.members);
   if (tiles != 1) {
     first = remainder(block, b.get(tiles)) * team.members + member;
@@ -218,7 +218,7 @@ EmittedKernel RowEmitter::emitForGpu() {
   EmittedKernel kernel =
       elements.finish(batches * parts * tiles, team.getThreads());
   // There are as many parts as let all blocks run at once.
-  if (!hasReductions() && plan::fitsInRegisters(length))
+  if (takesTiles && plan::fitsInRegisters(length))
     kernel.body.residents = plan::kResidentThreads / team.getThreads();
   return kernel;
 }

@@ -60,3 +60,45 @@ func.func @a_quotient_that_is_rounded_stays_exact(%x: !vector) -> !vector {
   %3 = graph.floor %2 : <f32[n]>
   return %3 : !vector
 }
+
+// CHECK-LABEL: func @a_quotient_that_is_compared_stays_exact
+// CHECK:       graph.div
+func.func @a_quotient_that_is_compared_stays_exact(%x: !vector) -> !graph.array<i1[n]> {
+  %0 = graph.constant dense<49.0> : tensor<f32>
+  %1 = graph.broadcast %0 [] : <f32[]> -> <f32[n]>
+  %2 = graph.div %x, %1 : <f32[n]>
+  %3 = graph.less %2, %1 : <f32[n]>
+  return %3 : !graph.array<i1[n]>
+}
+
+// CHECK-LABEL: func @a_quotient_need_not_be_exact_to_be_finite
+// CHECK-NOT:   graph.div
+// CHECK:       graph.mul
+func.func @a_quotient_need_not_be_exact_to_be_finite(%x: !vector) -> !graph.array<i1[n]> {
+  %0 = graph.constant dense<49.0> : tensor<f32>
+  %1 = graph.broadcast %0 [] : <f32[]> -> <f32[n]>
+  %2 = graph.div %x, %1 : <f32[n]>
+  %3 = graph.constant dense<0x7F800000> : tensor<f32>
+  %4 = graph.broadcast %3 [] : <f32[]> -> <f32[n]>
+  %5 = graph.less %2, %4 : <f32[n]>
+  return %5 : !graph.array<i1[n]>
+}
+
+// CHECK-LABEL: func @rows_of_an_odd_width_are_summed_eight_at_a_time
+// CHECK-NEXT:  plan.fusion "row" over [8 * n, 57624]
+func.func @rows_of_an_odd_width_are_summed_eight_at_a_time(%x: !graph.array<bf16[64 * n, 7203]>) -> !graph.array<bf16[7203]> {
+  %0 = graph.reduce sum %x [0] : <bf16[64 * n, 7203]> -> <bf16[7203]>
+  return %0 : !graph.array<bf16[7203]>
+}
+
+// CHECK-LABEL: func @what_all_samples_share_is_computed_once
+// CHECK:       graph.add {{.*}} : <f32[4, 49]>
+// CHECK:       plan.fusion "loop"
+// CHECK:       graph.broadcast {{.*}} [1] : <f32[196]> -> <f32[n, 196]>
+func.func @what_all_samples_share_is_computed_once(%bias: !graph.array<f32[49]>, %masks: !graph.array<f32[4, 49]>) -> !graph.array<f32[4 * n, 49]> {
+  %0 = graph.broadcast %masks [1, 2] : <f32[4, 49]> -> <f32[n, 4, 49]>
+  %1 = graph.reshape %0 : <f32[n, 4, 49]> -> <f32[4 * n, 49]>
+  %2 = graph.broadcast %bias [1] : <f32[49]> -> <f32[4 * n, 49]>
+  %3 = graph.add %1, %2 : <f32[4 * n, 49]>
+  return %3 : !graph.array<f32[4 * n, 49]>
+}

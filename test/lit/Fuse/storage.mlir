@@ -113,3 +113,16 @@ func.func @a_sum_with_a_table_of_positions_is_stored(%x: !tokens, %table: !graph
   %4 = graph.add %1, %3 : !tokens
   return %4 : !tokens
 }
+
+// CHECK-LABEL: func @a_number_for_each_sample_is_drawn_once
+// CHECK:       %[[DRAWN:.*]] = plan.fusion "loop"()
+// CHECK:       graph.random_uniform
+// CHECK:       plan.fusion "loop"({{.*}}%[[DRAWN]]
+// CHECK-NOT:   graph.random_uniform
+// CHECK:       return
+func.func @a_number_for_each_sample_is_drawn_once(%x: !full) -> !full {
+  %0 = graph.random_uniform stream 3 : <f32[n]>
+  %1 = graph.broadcast %0 [1] : <f32[n]> -> !full
+  %2 = graph.mul %x, %1 : !full
+  return %2 : !full
+}

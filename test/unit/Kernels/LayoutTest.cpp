@@ -52,6 +52,71 @@ TEST_P(KernelTest, AnImagesChannelsArePaddedInItsPatches) {
         {{{"m", 0}}, {{"m", 1}}, {{"m", 19}}});
 }
 
+TEST_P(KernelTest, RollsAlongEachAxis) {
+  auto roll = [&](Array x, int64_t axis, Extent shift) {
+    Extent size = shapeOf(x)[axis];
+    return b.concat({b.sliceAxis(x, axis, shift, size - shift),
+                     b.sliceAxis(x, axis, 0, shift)},
+                    axis);
+  };
+  Array x = input({m, n, 7, 48}, bf16);
+  Array scaled = b.cast(x, f32) * b.broadcast(input({48}), shapeOf(x), 3);
+  Array twice = roll(roll(scaled, 1, min(n, 2)), 2, 3);
+  check({twice, b.sum(twice, {0, 1, 2}), b.sum(twice, 3),
+         roll(x, 0, floorDiv(m, 2)), roll(x, 3, 16), roll(scaled, 3, 5),
+         roll(scaled, 3, 20), roll(b.reshape(x, m * n * 336), 0, 8 * m * n)},
+        {{{"m", 0}, {"n", 3}}, {{"m", 1}, {"n", 1}}, {{"m", 3}, {"n", 9}}});
+}
+
+TEST_P(KernelTest, PiecesOfOneArrayAreJoined) {
+  Array x = input({m, 6, 10, 24});
+  auto corner = [&](int64_t y, int64_t z) {
+    return b.slice(x, {0, y, z, 0}, {m, 3, 5, 24}, {1, 2, 2, 1});
+  };
+  auto channels = [&](int64_t row, int64_t start, int64_t size, int64_t step) {
+    return b.slice(x, {0, row, 0, start}, {m, 2, 10, size}, {1, 1, 1, step});
+  };
+  Array merged =
+      b.concat({corner(0, 0), corner(1, 0), corner(0, 1), corner(1, 1)}, 3);
+  Array scaled =
+      merged * b.broadcast(b.sum(merged, 3), shapeOf(merged), {0, 1, 2});
+  check({scaled, b.sum(scaled, {0, 1, 2}),
+         b.concat({channels(0, 1, 8, 2), channels(3, 0, 8, 2)}, 3),
+         b.concat({channels(4, 4, 8, 1), channels(1, 9, 8, 1)}, 1),
+         b.concat({channels(0, 0, 8, 1), channels(0, 8, 16, 1)}, 3),
+         b.concat({channels(0, 0, 8, 1), channels(0, 0, 8, 3)}, 3),
+         b.concat({channels(0, 23, 8, -1), channels(0, 7, 8, -1)}, 3)},
+        {{{"m", 0}}, {{"m", 1}}, {{"m", 11}}});
+}
+
+TEST_P(KernelTest, WholeRowsAreMovedAndSummed) {
+  Values results;
+  for (int64_t width : {96, 160, 384}) {
+    Array x = input({m, 2, 40, width});
+    Array moved = b.cast(b.transpose(x, {0, 2, 1, 3}), bf16);
+    // With the rows' own sums, each processor gets a part.
+    results.insert(results.end(),
+                   {moved, b.sum(b.cast(moved, f32), {0, 1, 2}), b.sum(x, 3)});
+  }
+  check(results, {{{"m", 1}}, {{"m", 5}}});
+}
+
+TEST_P(KernelTest, MasksOfWindowsRepeatForEachSample) {
+  Shape shape = {4 * m, 3, 5, 5};
+  Array masks = b.broadcast(input({4, 5, 5}), {m, 4, 5, 5}, {1, 2, 3});
+  masks = b.broadcast(b.reshape(masks, {4 * m, 5, 5}), shape, {0, 2, 3});
+  Array own = b.broadcast(input({4 * m}), shape, 0);
+  check({b.cast(masks + b.broadcast(input({3, 5, 5}), shape, {1, 2, 3}), bf16),
+         masks + own, input({m})},
+        {{{"m", 0}}, {{"m", 1}}, {{"m", 7}}});
+}
+
+TEST_P(KernelTest, RowsOfAnOddWidthAreSummedAsVectors) {
+  check({b.sum(input({64 * m, 3, 49, 49}, bf16), 0),
+         b.sum(input({m, 4 * n, 1002}), {0, 1}), input({n})},
+        {{{"m", 0}, {"n", 1}}, {{"m", 2}, {"n", 9}}});
+}
+
 TEST_P(KernelTest, EachSampleSumsItsOwnColumns) {
   Values results;
   for (int64_t width : {4, 40, 136}) {

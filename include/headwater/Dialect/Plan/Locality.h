@@ -32,6 +32,9 @@ graph::Extent getCommonDivisor(graph::Extent lhs, graph::Extent rhs);
 /// Whether the threads of a GPU's block can hold a row of this length.
 bool fitsInRegisters(graph::Extent length);
 
+/// Of an H100.
+inline constexpr int64_t kProcessors = 132;
+
 /// The threads that each of a GPU's processors runs at once, if they only add
 /// up columns.
 inline constexpr int64_t kResidentThreads = 512;

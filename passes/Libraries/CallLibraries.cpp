@@ -88,6 +88,8 @@ Matrices::Matrices(MatMulOp op)
   auto size = [](Value value) { return plan::countOf(value).estimate(); };
   if (size(lhs.value) > size(op))
     lhs.sort(rows);
+  if (size(rhs.value) > size(op))
+    rhs.sort(columns);
   (size(rhs.value) > size(lhs.value) ? rhs : lhs).sort(depth);
 }
 

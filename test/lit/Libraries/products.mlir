@@ -78,3 +78,12 @@ func.func @the_narrow_factor_is_copied_and_only_once(%x: !graph.array<f32[n, 3, 
   %1 = graph.matmul "abm,bac->mc" %x, %z : <f32[n, 3, 4]>, <f32[3, n, 12]> -> <f32[4, 12]>
   return %0, %1 : !graph.array<f32[4, 12]>, !graph.array<f32[4, 12]>
 }
+
+// CHECK-LABEL: func @a_small_result_moves_rather_than_the_columns_of_a_factor
+// CHECK-NOT:   graph.transpose
+// CHECK:       plan.matmul
+// CHECK:       graph.transpose {{.*}} -> <f32[8, 16, 4]>
+func.func @a_small_result_moves_rather_than_the_columns_of_a_factor(%g: !graph.array<f32[4096, 8]>, %x: !graph.array<f32[4096, 4, 16]>) -> !graph.array<f32[8, 16, 4]> {
+  %0 = graph.matmul "da,dcb->abc" %g, %x : <f32[4096, 8]>, <f32[4096, 4, 16]> -> <f32[8, 16, 4]>
+  return %0 : !graph.array<f32[8, 16, 4]>
+}

@@ -46,6 +46,19 @@ static void approximateQuotient(Instruction &quotient) {
     }
 }
 
+/// Nor can a norm's 1 / sqrt(x + epsilon). All of a row waits for that, and it
+/// is one instruction instead of about twenty.
+static void approximateInverseRoot(Instruction &quotient) {
+  Value *sum = cast<CallInst>(quotient.getOperand(1))->getArgOperand(0);
+  if (!quotient.getType()->isFloatTy() ||
+      !match(sum, m_c_FAdd(m_Value(), m_ConstantFP())))
+    return;
+  IRBuilder<> b(&quotient);
+  quotient.replaceAllUsesWith(
+      b.CreateIntrinsic(Intrinsic::nvvm_rsqrt_approx_f, sum));
+  quotient.eraseFromParent();
+}
+
 /// Rounding two floats at once is an ordinary instruction, while rounding one
 /// competes with exponentials. LLVM pairs only those that it stores, and LLVM
 /// 21 stores a lone pair without rounding it at all.
@@ -181,6 +194,9 @@ void headwater::codegen::relaxArithmetic(Function &function,
     // be rounded alike.
     if (opcode == Instruction::FAdd || opcode == Instruction::FMul)
       instruction.setHasAllowContract(true);
+    else if (target.isCuda() &&
+             match(&instruction, m_FDiv(m_FPOne(), m_Sqrt(m_Value()))))
+      approximateInverseRoot(instruction);
     else if (opcode == Instruction::FDiv && target.isCuda())
       approximateQuotient(instruction);
     else if (opcode == Instruction::FPTrunc && roundsPairs)

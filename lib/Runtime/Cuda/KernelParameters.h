@@ -172,9 +172,13 @@ struct TiledAttentionParameters {
   float keptShare;
   /// Of the longest sequence.
   uint32_t queryTiles, keyTiles;
+  /// How many heads have their blocks sorted together, the longest first.
+  uint32_t sortedHeads;
   /// TileNotes[heads, notesPerHead], for the backward pass.
   uint64_t notes;
   int64_t notesPerHead;
+  /// uint32_t[batch, heads], for the backward pass.
+  uint64_t blocksDone;
   /// Optional: FloatTile[the bias's heads, queryTiles, keyTiles].
   uint64_t biasTiles, biasGradTiles;
 };

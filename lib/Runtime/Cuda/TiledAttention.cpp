@@ -6,6 +6,7 @@
 
 #include <absl/status/status_macros.h>
 
+#include <algorithm>
 #include <cmath>
 
 using namespace headwater;
@@ -34,6 +35,34 @@ static bool suitsBias(const BoundAttention &op) {
 static bool takesWholeHeads(int64_t heads, int64_t queries, int64_t keys) {
   constexpr int64_t longest = 256, manyHeads = 512;
   return std::max(queries, keys) <= longest && heads >= manyHeads;
+}
+
+/// Under a causal mask, the heads that fill the machine once or twice. The
+/// backward pass has more to keep cached for each.
+static uint32_t countSortedHeads(bool isCausal, bool isBackward,
+                                 int64_t tiles) {
+  constexpr int64_t residentBlocks = 264;
+  int64_t blocks = isBackward ? residentBlocks : 2 * residentBlocks;
+  return isCausal && tiles > 0
+             ? std::max<int64_t>(blocks / countPairs(tiles), 1)
+             : 1;
+}
+
+/// The kernels count a sequence's vectors in 32 bits.
+static absl::Status checkSpans(const AttentionParameters &p) {
+  constexpr int64_t mostElements = int64_t{8} << 32;
+  auto fits = [](int64_t length, std::initializer_list<Operand> operands) {
+    return std::ranges::all_of(operands, [&](const Operand &operand) {
+      return length * operand.strides[2] < mostElements;
+    });
+  };
+  if (fits(p.sequences.queryLength,
+           {p.query, p.result, p.resultGrad, p.queryGrad}) &&
+      fits(p.sequences.keyLength, {p.key, p.value, p.keyGrad, p.valueGrad}))
+    return absl::OkStatus();
+  return absl::UnimplementedError(
+      "a sequence of an attention spans 64 GiB or more\n"
+      "note: --deterministic leaves it to cuDNN");
 }
 
 bool TiledAttention::suits(const BoundAttention &op) const {
@@ -82,6 +111,7 @@ TiledAttention::prepareLaunch(std::string name, int64_t blocks, int sharedBytes,
 
 absl::StatusOr<std::vector<Step>>
 TiledAttention::prepare(const AttentionParameters &attention) {
+  ABSL_RETURN_IF_ERROR(checkSpans(attention));
   const Sequences &lengths = attention.sequences;
   bool isBackward = attention.resultGrad.address != 0,
        isBiased = attention.bias.address != 0;
@@ -96,6 +126,8 @@ TiledAttention::prepare(const AttentionParameters &attention) {
       .keptShare = 1 - static_cast<float>(threshold) / kDropoutLevels,
       .queryTiles = static_cast<uint32_t>(queryTiles),
       .keyTiles = static_cast<uint32_t>(keyTiles),
+      .sortedHeads = countSortedHeads(attention.causal, isBackward,
+                                      isBackward ? keyTiles : queryTiles),
       .notesPerHead = lengths.queryStarts
                           ? countTiles(lengths.queryCapacity) + lengths.batch
                           : lengths.batch * queryTiles};
@@ -111,6 +143,8 @@ TiledAttention::prepare(const AttentionParameters &attention) {
   parameters.biasTiles = reserve(isBiased, biasTiles * sizeof(FloatTile));
   parameters.biasGradTiles =
       reserve(attention.biasGrad.address != 0, biasTiles * sizeof(FloatTile));
+  int64_t heads = lengths.batch * attention.queryHeads;
+  parameters.blocksDone = reserve(isBackward, heads * sizeof(uint32_t));
   ABSL_RETURN_IF_ERROR(
       workspace.grow(static_cast<int64_t>(end - workspace.getAddress())));
 
@@ -124,8 +158,7 @@ TiledAttention::prepare(const AttentionParameters &attention) {
     }
     return absl::OkStatus();
   };
-  int64_t heads = lengths.batch * attention.queryHeads,
-          queryPairs = heads * countPairs(queryTiles);
+  int64_t queryPairs = heads * countPairs(queryTiles);
   int64_t biasPairs = isBiased ? countPairs(biasTiles) : 0;
   std::string drops = threshold > 0 ? "Dropping" : "";
   if (!isBackward) {
@@ -146,6 +179,6 @@ TiledAttention::prepare(const AttentionParameters &attention) {
   ABSL_RETURN_IF_ERROR(add("differentiate" + drops,
                            heads * countPairs(keyTiles), kBackwardSharedBytes));
   ABSL_RETURN_IF_ERROR(
-      add("finish", biasGradPairs + queryPairs, 2 * kTileBytes));
+      add("finish", isBiased ? biasGradPairs + queryPairs : 0, 2 * kTileBytes));
   return steps;
 }

@@ -18,6 +18,7 @@
 #define TILED_KERNEL(NAME, ...)                                                \
   KERNEL __attribute__((flatten, launch_bounds(kTiledThreads, 2))) NAME(       \
       const TiledAttentionParameters p) {                                      \
+    checkFirstTile();                                                          \
     awaitEarlierKernel();                                                      \
     __VA_ARGS__(p);                                                            \
   }
@@ -82,6 +83,29 @@ struct Head {
   const AttentionParameters &p;
   uint32_t number, batch, head;
   int firstQuery, queryCount, firstKey, keyCount;
+};
+
+/// A block's head, and its place among that head's blocks, of which there are
+/// `pairs`. Under a causal mask the first takes longest, and must not be among
+/// the last to start. But a head's blocks share what is cached, so only a few
+/// heads are mixed.
+struct Turn {
+  MEMBER Turn(const TiledAttentionParameters &p, uint32_t pairs) {
+    if (p.sortedHeads == 1) {
+      head = getBlock() / pairs;
+      pair = getBlock() % pairs;
+      return;
+    }
+    uint32_t heads = countAllBlocks() / pairs,
+             later = countAllBlocks() - 1 - getBlock();
+    uint32_t end = heads - later / (p.sortedHeads * pairs) * p.sortedHeads,
+             mixed = end < p.sortedHeads ? end : p.sortedHeads;
+    later %= p.sortedHeads * pairs;
+    head = end - 1 - later % mixed;
+    pair = pairs - 1 - later / mixed;
+  }
+
+  uint32_t head, pair;
 };
 
 //===----------------------------------------------------------------------===//

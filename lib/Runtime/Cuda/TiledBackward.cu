@@ -2,79 +2,10 @@
 // G = dO . V^T, the scores' gradient is (M * G - P * mean) / keptShare, where
 // mean = keptShare * sum(dO * O).
 
-#include "TiledAttention.cuh"
+#include "TiledNotes.cuh"
 
 using namespace headwater::cuda;
 using Parameters = TiledAttentionParameters;
-
-/// The notes of a head's tiles. A packed sequence has as many as it needs.
-DEVICE TileNotes *getNotes(const Parameters &p, const Head &head) {
-  uint32_t first = head.p.sequences.queryStarts
-                       ? head.firstQuery / kTile + head.batch
-                       : head.batch * p.queryTiles;
-  return &at<TileNotes>(p.notes, int64_t{head.head} * p.notesPerHead + first);
-}
-
-/// A block notes the statistics of `Tiles` tiles of queries, from `first` on.
-template <FloatType Type, int Tiles>
-DEVICE void noteStatistics(const Parameters &parameters, const Head &head,
-                           int first) {
-  using Halves = Half<Type> __attribute__((ext_vector_type(8)));
-  const AttentionParameters &p = parameters.attention;
-  Rows results = head.ofQueries(p.result, p.valueSize),
-       grads = head.ofQueries(p.resultGrad, p.valueSize);
-  int row = getThreadInBlock() / 4;
-  Vector result[Tiles][2] = {}, grad[Tiles][2] = {};
-  float logSumExp[Tiles];
-#pragma unroll
-  for (int tile = 0; tile < Tiles; ++tile) {
-    int query = first + tile * kTile, position = query + row;
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      if (int vector = 4 * i + getLane() % 4; results.has(position, vector)) {
-        result[tile][i] = results.at(query, row, vector);
-        grad[tile][i] = grads.at(query, row, vector);
-      }
-    // A spare row, or one that saw no key, gets weights of zero.
-    logSumExp[tile] = position < head.queryCount
-                          ? getLogSumExp(p, {head.batch, head.head}, position)
-                          : -kInfinity;
-  }
-
-  auto get = [](const Vector *vectors, int i) INLINED -> float {
-    return __builtin_bit_cast(Halves, vectors[i / 8])[i % 8];
-  };
-  TileNotes *notes = getNotes(parameters, head) + first / kTile;
-#pragma unroll
-  for (int tile = 0; tile < Tiles; ++tile) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < 16; ++i)
-      sum += get(result[tile], i) * get(grad[tile], i);
-    sum = sumRow(sum);
-    if (getLane() % 4 == 0 && first + tile * kTile < head.queryCount) {
-      float *pair = notes[tile].statistics + row / 2 * 4 + row % 2;
-      pair[0] = logSumExp[tile] == -kInfinity ? -kInfinity
-                                              : -logSumExp[tile] * kLog2E;
-      pair[2] = -sum * parameters.keptShare;
-    }
-  }
-}
-
-/// A block starts the notes of a tile of queries.
-template <FloatType Type>
-DEVICE void startNotes(const Parameters &p, uint32_t block) {
-  Head head(p, block / p.queryTiles);
-  int tile = block % p.queryTiles;
-  if (tile * kTile >= head.queryCount)
-    return;
-  noteStatistics<Type, 1>(p, head, tile * kTile);
-  auto *sums =
-      reinterpret_cast<Floats *>(getNotes(p, head)[tile].queryGrad.elements);
-#pragma unroll
-  for (int i = 0; i < kTile * kTile / 4; i += kTiledThreads)
-    sums[i + getThreadInBlock()] = 0;
-}
 
 template <FloatType Type, bool Biased>
 DEVICE void start(const Parameters &p) {
@@ -96,7 +27,7 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
                 kStatisticsBytes = sizeof(TileNotes::statistics);
   const AttentionParameters &p = parameters.attention;
   TileNotes *notes = getNotes(parameters, head);
-  Tile keys = getFirstTile(), values = keys + 2;
+  Tile keys = getFixedFirstTile(), values = keys + 2;
   // Each of two stages has queries, their results' gradient, and two tiles of
   // the scores' gradient.
   auto getStage = [&](unsigned query) {
@@ -112,13 +43,16 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
     fetch(getStage(query) + 1, gradRows, query);
   };
   auto fetchStatistics = [&](unsigned query) INLINED {
-    if (unsigned thread = getThreadInBlock();
-        thread < kStatisticsBytes / sizeof(Vector))
-      fetchVector(getStatistics(query) + thread * sizeof(Vector),
-                  notes[query / kTile].statistics + 4 * thread, true);
+    if (uint32_t byte = getThreadInBlock() * sizeof(Vector);
+        byte < kStatisticsBytes)
+      fetchVector(getStatistics(query) + byte,
+                  reinterpret_cast<char *>(notes) +
+                      (query / kTile * uint32_t{sizeof(TileNotes)} + byte),
+                  /*exists=*/true);
   };
 
-  int begin = p.causal ? firstKey : 0, end = head.queryCount;
+  int begin = p.causal ? firstKey : 0,
+      end = Whole || head.keyCount > 0 ? head.queryCount : 0;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     fetch(keys + i, head.ofKeys(p.key, p.headSize), firstKey + i * kTile);
@@ -141,14 +75,18 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
   Strip<kTile> keyGrad, valueGrad;
 
   auto addQueryGrad = [&](unsigned query, Strip<kTile> &sum) INLINED {
+    auto addTiles = [&](int count) INLINED {
+      beginProducts(sum);
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      if ((i == 0 && !Whole) || head.seesAny(query, firstKey + i * kTile)) {
-        beginProducts(sum);
+      for (int i = 0; i < count; ++i)
         addMixedByColumns<Type>(sum, getStage(query) + (2 + i), keys + i);
-        commitProducts();
-        awaitProducts(sum);
-      }
+      commitProducts();
+      awaitProducts(sum);
+    };
+    if (head.seesAny(query, firstKey + kTile))
+      addTiles(2);
+    else if (!Whole || head.seesAny(query, firstKey))
+      addTiles(1);
     if constexpr (!Whole) {
       addStrip(notes[query / kTile].queryGrad, 0, sum);
     } else if (head.seesAny(query, firstKey + 2 * kTile)) {
@@ -273,12 +211,24 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
                   values + group, factor, factor);
 }
 
+/// The last block of a head finishes its notes while they are cached, unless
+/// there is a bias, and so one more launch anyway.
 template <FloatType Type, bool Biased, bool Drops>
 DEVICE void differentiate(const Parameters &p) {
-  uint32_t pairs = countPairs(p.keyTiles);
-  Head head(p, getBlock() / pairs);
-  if (int key = getBlock() % pairs * 2 * kTile; key < head.keyCount)
-    takeKeys<Type, Biased, Drops, /*Whole=*/false>(p, head, key);
+  Turn turn(p, countPairs(p.keyTiles));
+  Head head(p, turn.head);
+  // Without keys, there are still the queries' zeros to store.
+  uint32_t blocks =
+      head.keyCount == 0 ? 1 : countPairs((head.keyCount + kTile - 1) / kTile);
+  if (turn.pair >= blocks)
+    return;
+  takeKeys<Type, Biased, Drops, /*Whole=*/false>(p, head,
+                                                 turn.pair * 2 * kTile);
+  if (Biased || !isLastOfHead(p, head, blocks))
+    return;
+  constexpr int kTilesOfGroup = 3;
+  for (int tile = 0; tile * kTile < head.queryCount; tile += 2 * kTilesOfGroup)
+    finishNotes<Type, kTilesOfGroup>(p, head, tile);
 }
 
 template <FloatType Type, bool Biased, bool Drops>
@@ -289,22 +239,6 @@ DEVICE void differentiateWhole(const Parameters &p) {
     takeKeys<Type, Biased, Drops, /*Whole=*/true>(p, head, key);
     __syncthreads();
   }
-}
-
-/// A group stores the gradient of a tile of queries.
-template <FloatType Type>
-DEVICE void finishNotes(const Parameters &parameters, uint32_t block) {
-  const AttentionParameters &p = parameters.attention;
-  uint32_t pairs = countPairs(parameters.queryTiles);
-  Head head(parameters, block / pairs);
-  int group = getGroup(), tile = block % pairs * 2 + group;
-  if (tile * kTile >= head.queryCount)
-    return;
-  Strip<kTile> sums =
-      loadStrip<kTile>(getNotes(parameters, head)[tile].queryGrad, 0);
-  float factor = p.scale / parameters.keptShare;
-  storeRows<Type>(head.ofQueries(p.queryGrad, p.headSize), tile * kTile, sums,
-                  getFirstTile() + group, factor, factor);
 }
 
 template <FloatType Type>
@@ -322,14 +256,14 @@ DEVICE void finishBias(const Parameters &p) {
       });
 }
 
-template <FloatType Type, bool Biased>
+template <FloatType Type>
 DEVICE void finish(const Parameters &p) {
+  if (p.biasGradTiles && getBlock() < countPairs(BiasTask::countAll(p)))
+    return finishBias<Type>(p);
   // The last sums are the likeliest to be cached.
-  if (Biased && p.biasGradTiles &&
-      getBlock() < countPairs(BiasTask::countAll(p)))
-    finishBias<Type>(p);
-  else
-    finishNotes<Type>(p, countAllBlocks() - 1 - getBlock());
+  uint32_t block = countAllBlocks() - 1 - getBlock(),
+           pairs = countPairs(p.queryTiles);
+  finishNotes<Type, 1>(p, Head(p, block / pairs), block % pairs * 2);
 }
 
 TILED_KERNELS(start, start)
@@ -337,4 +271,5 @@ TILED_KERNELS(differentiate, differentiate, /*Drops=*/false)
 TILED_KERNELS(differentiateDropping, differentiate, /*Drops=*/true)
 TILED_KERNELS(differentiateWhole, differentiateWhole, /*Drops=*/false)
 TILED_KERNELS(differentiateWholeDropping, differentiateWhole, /*Drops=*/true)
-TILED_KERNELS(finish, finish)
+TILED_KERNEL(finishBiasedBf16, finish<FloatType::BF16>)
+TILED_KERNEL(finishBiasedF16, finish<FloatType::F16>)

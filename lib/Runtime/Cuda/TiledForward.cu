@@ -10,27 +10,36 @@ namespace {
 struct RunningSoftmax {
   /// Turns scores into weights, and scales what has been mixed to match.
   MEMBER void advance(Strip<kTile> &scores, float scale, Strip<kTile> &mixed) {
-    float next[] = {-kInfinity, -kInfinity}, change[2];
+    float next[] = {-kInfinity, -kInfinity};
     forEachElement<kTile>([&](int part, int i) {
       next[i / 2] = __builtin_fmaxf(next[i / 2], scores.parts[part][i]);
     });
+    // The reference need not be the largest score, only near it.
+    constexpr float kSlack = 8;
+    if (__nvvm_vote_any_sync(~0U,
+                             next[0] * scale > reference[0] + kSlack ||
+                                 next[1] * scale > reference[1] + kSlack)) {
+      float change[2];
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      next[row] =
-          __builtin_fmaxf(findLargestInRow(next[row]) * scale, largest[row]);
-      change[row] = exp2(largest[row] - next[row]);
-      largest[row] = next[row];
-      total[row] *= change[row];
+      for (int row = 0; row < 2; ++row) {
+        next[row] = __builtin_fmaxf(findLargestInRow(next[row]) * scale,
+                                    reference[row]);
+        change[row] = exp2(reference[row] - next[row]);
+        reference[row] = next[row];
+        total[row] *= change[row];
+      }
+      forEachElement<kTile>(
+          [&](int part, int i) { mixed.parts[part][i] *= change[i / 2]; });
     }
     forEachElement<kTile>([&](int part, int i) {
       float &score = scores.parts[part][i];
-      score = exp2(__builtin_fmaf(score, scale, -largest[i / 2]));
+      score = exp2(__builtin_fmaf(score, scale, -reference[i / 2]));
       total[i / 2] += score;
-      mixed.parts[part][i] *= change[i / 2];
     });
   }
 
-  float largest[2] = {-__FLT_MAX__, -__FLT_MAX__};
+  /// The score whose weight is 1.
+  float reference[2] = {-__FLT_MAX__, -__FLT_MAX__};
   /// Of the thread's own columns.
   float total[2] = {};
 };
@@ -47,14 +56,15 @@ template <FloatType Type, bool Biased, bool Drops>
 DEVICE void attend(const Parameters &parameters) {
   const AttentionParameters &p = parameters.attention;
   uint32_t pairs = countPairs(parameters.queryTiles);
-  Head head(parameters, getBlock() / pairs);
+  Turn turn(parameters, pairs);
+  Head head(parameters, turn.head);
   // Under a causal mask, the last queries take longest.
-  int firstQuery = (pairs - 1 - getBlock() % pairs) * 2 * kTile;
+  int firstQuery = (pairs - 1 - turn.pair) * 2 * kTile;
   if (firstQuery >= head.queryCount)
     return;
 
   int end = head.countVisible(firstQuery + 2 * kTile - 1);
-  Tile queries = getFirstTile(), keysAndValues = queries + 2;
+  Tile queries = getFixedFirstTile(), keysAndValues = queries + 2;
   Rows keyRows = head.ofKeys(p.key, p.headSize),
        valueRows = head.ofKeys(p.value, p.valueSize);
   auto getKeys = [&](unsigned key) {
@@ -147,7 +157,7 @@ DEVICE void attend(const Parameters &parameters) {
     int position = query + getRowOf(2 * row);
     if (p.logSumExp && position < head.queryCount && getLane() % 4 == 0)
       getLogSumExp(p, {head.batch, head.head}, position) =
-          softmax.largest[row] / kLog2E + log(total);
+          softmax.reference[row] / kLog2E + log(total);
   }
   awaitTiles();
   storeRows<Type>(head.ofQueries(p.result, p.valueSize), query, mixed,

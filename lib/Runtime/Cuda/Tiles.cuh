@@ -52,12 +52,9 @@ struct Rows {
   MEMBER bool has(int row, int vector) const {
     return row < count && 8 * vector < size;
   }
-  /// The start is the same for all threads, and their rows are less than a tile
-  /// further.
-  MEMBER Vector &at(int start, uint32_t row, uint32_t vector) const {
+  MEMBER Vector &at(uint32_t start, uint32_t row, uint32_t vector) const {
     return reinterpret_cast<Vector *>(
-        first +
-        start * stride)[row * static_cast<uint32_t>(stride / 8) + vector];
+        first)[(start + row) * static_cast<uint32_t>(stride >> 3) + vector];
   }
 };
 
@@ -66,6 +63,15 @@ DEVICE Tile getFirstTile() {
   extern __attribute__((shared, aligned(1024))) char memory[];
   using Shared = const __attribute__((address_space(3))) char *;
   return {static_cast<uint32_t>(reinterpret_cast<uint64_t>((Shared)memory))};
+}
+
+/// The same outside of a cluster: it follows what the system reserves. As a
+/// constant, it takes no register for each tile that is derived from it.
+DEVICE Tile getFixedFirstTile() { return {1024}; }
+
+DEVICE void checkFirstTile() {
+  if (getFirstTile().address != getFixedFirstTile().address)
+    __builtin_trap();
 }
 
 /// Tells the compiler that all threads of a warp have this value.
@@ -92,9 +98,11 @@ DEVICE void meetInGroup(int number) {
 
 /// Starts to copy a vector to shared memory, or zeros unless it `exists`.
 DEVICE void fetchVector(uint32_t target, const void *source, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target),
-               "l"(source), "r"(exists ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred lacks; setp.eq.u32 lacks, %2, 0;"
+      "cp.async.cg.shared.global [%0], [%1], 16, lacks; }" ::"r"(target),
+      "l"(source), "r"(uint32_t{exists})
+      : "memory");
 }
 
 /// The whole block starts to copy the rows from `first` on, and fills up the

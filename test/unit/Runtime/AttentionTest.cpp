@@ -63,6 +63,8 @@ static const std::vector<Case> kCases = {
   {.name = "BiasGradFloat32", .queries = 16, .keys = 16, .bias = "hq", .biasGrad = true, .biasType = DType::F32, .fallback = true},
   {.name = "Packed", .fused = true, .queryStarts = {0, 13, 14, 20}, .isTiled = true},
   {.name = "PackedLong", .heads = 2, .keyHeads = 2, .queries = 200, .keys = 200, .size = 64, .fused = true, .queryStarts = {0, 140, 143, 210}, .isTiled = true},
+  {.name = "PackedManyTiles", .heads = 2, .keyHeads = 2, .queries = 900, .keys = 270, .size = 16, .queryStarts = {0, 900, 1157, 1700}, .keyStarts = {0, 270, 270, 300}, .isTiled = true},
+  {.name = "PackedCausalManyHeads", .heads = 31, .keyHeads = 31, .queries = 260, .keys = 260, .size = 8, .causal = true, .queryStarts = {0, 260, 263, 270}, .isTiled = true},
   {.name = "PackedEmpty", .batch = 4, .queryStarts = {0, 0, 9, 9, 9}, .isTiled = true},
   {.name = "PackedAllEmpty", .queryStarts = {0, 0, 0, 0}, .isTiled = true},
   {.name = "PackedCross", .queries = 7, .queryStarts = {0, 7, 14, 16}, .keyStarts = {0, 3, 16, 20}, .isTiled = true},
@@ -111,6 +113,9 @@ TEST(TiledAttentionTest, TakesTheLargestBiases) {
   fill(3, 0, 70, -3e38F);
   fill(4, 0, 70, -INFINITY);
   fill(5, 65, 66, 3e38F);
+  // Later scores that are a little larger, and much larger, in other warps.
+  fill(20, 64, 70, 4);
+  fill(40, 64, 70, 90);
   calls.add(layer.forward);
   calls.expectSameAsReference(2e-2, "logSumExp");
 }

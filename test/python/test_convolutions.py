@@ -91,6 +91,21 @@ NETS = {
             *(nn.Conv2d(24, 24, (4, 2), 1, (1, 0), groups=24), nn.Conv2d(24, 24, 3, 2, 3, groups=24)),
         ],
     ),
+    "long_grouped_kernels": (
+        (2, 16, 70),
+        lambda: [
+            *(nn.Conv1d(16, 32, 40, 1, 20, groups=2), Apply(lambda x: x[..., :-1]), nn.Tanh()),
+            *(nn.Conv1d(32, 16, 33, 1, 3, 2, groups=2), nn.Conv1d(16, 16, 34, 1, 40, groups=2)),
+        ],
+    ),
+    "average_pools": (
+        (3, 3, 23, 30),
+        lambda: [
+            *(conv(3, 8), nn.AvgPool2d(2, ceil_mode=True), nn.AvgPool2d(3, 1, 1, count_include_pad=False)),
+            *(nn.AvgPool2d((9, 2), (1, 2), (3, 1)), nn.AvgPool2d((1280, 3), (1280, 1), ceil_mode=True), conv(8, 4, 1)),
+            nn.AvgPool2d(1280, ceil_mode=True),
+        ],
+    ),
     "patches": (
         (2, 3, 15, 17),
         lambda: [nn.Conv2d(3, 16, (3, 4), (3, 4)), nn.Conv2d(16, 12, 2, 2), nn.Conv2d(12, 8, 1), nn.Flatten()],
@@ -168,7 +183,7 @@ def test_step_matches_pytorch(headwater, device, name, precision):
     assert "reference" not in result.stdout and "fallback" not in result.stdout
 
 
-@pytest.mark.parametrize("name", ["batch_norms", "group_norms"])
+@pytest.mark.parametrize("name", ["batch_norms", "group_norms", "average_pools"])
 def test_images_may_have_any_size(headwater, device, name):
     torch.manual_seed(0)
     shape, make_layers = NETS[name]

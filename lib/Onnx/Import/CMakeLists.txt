@@ -41,6 +41,7 @@ headwater_compiler_sources(
   Ops/Normalization.cpp
   Ops/Optimizers.cpp
   Ops/PackedWeights.cpp
+  Ops/Pools.cpp
   Ops/Products.cpp
   Ops/Quantization.cpp
   Ops/Recurrent.cpp

@@ -29,6 +29,12 @@ struct Window {
   llvm::StringRef autoPad;
 };
 
+/// An attribute that has `count` integers of at least `least`, its default.
+Axes getPerAxis(Node &n, llvm::StringRef name, int64_t count, int64_t least);
+
+/// Part of `addWindowRules`.
+void addPoolRules(RuleTable &table);
+
 /// The convolution that the node's attributes describe, without a bias.
 Array convolve(Node &n, Array x, Array kernel);
 

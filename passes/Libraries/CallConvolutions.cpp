@@ -17,16 +17,16 @@ using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
 
-/// Without strides, the gradient of a depthwise convolution's input is another
-/// with the mirrored kernel, which cuDNN runs twice as fast.
-static ConvOp mirrorDepthwise(ConvTransposeOp op) {
-  ArrayRef<Extent> kernel = shapeOf(op.getKernel());
-  if (op.getGroups() == 1 || kernel[0] != op.getGroups() || kernel[1] != 1)
-    return {};
+/// Without strides, a convolution is the gradient of another's input, and the
+/// other way round. That has the mirrored kernel, with each group's inputs and
+/// outputs swapped.
+template <typename Mirror, typename Op>
+static Mirror mirror(Op op) {
+  ArrayRef<Extent> shape = shapeOf(op.getKernel());
   Shape starts(2, 0), pads;
   Axes steps(2, 1);
   for (auto [taps, stride, dilation, pad] :
-       llvm::zip_equal(kernel.drop_front(2), op.getStrides(), op.getDilations(),
+       llvm::zip_equal(shape.drop_front(2), op.getStrides(), op.getDilations(),
                        op.getPads())) {
     starts.push_back(taps - 1);
     steps.push_back(-1);
@@ -36,13 +36,47 @@ static ConvOp mirrorDepthwise(ConvTransposeOp op) {
       return {};
   }
   GraphBuilder b(op);
-  auto mirrored = b.create<ConvOp>(
-      op.getType(), op.getOutput(),
-      b.slice(op.getKernel(), starts, kernel, steps), op.getStrides(),
-      op.getDilations(), pads, op.getGroups());
+  Extent groups = op.getGroups(), outputs = floorDiv(shape[0], groups);
+  Shape swapped(shape);
+  swapped[0] = groups * shape[1];
+  swapped[1] = outputs;
+  Value kernel = b.slice(op.getKernel(), starts, shape, steps);
+  if (outputs != 1 || shape[1] != 1) {
+    kernel = b.reshape(
+        kernel, {groups, outputs, shape[1], product(shape.drop_front(2))});
+    kernel = b.reshape(b.transpose(kernel, {0, 2, 1, 3}), swapped);
+  }
+  auto mirrored =
+      b.create<Mirror>(op.getType(), op->getOperand(0), kernel, op.getStrides(),
+                       op.getDilations(), pads, op.getGroups());
   op.replaceAllUsesWith(mirrored.getResult());
   op.erase();
   return mirrored;
+}
+
+template <typename Op>
+static bool isDepthwise(Op op) {
+  ArrayRef<Extent> kernel = shapeOf(op.getKernel());
+  return op.getGroups() > 1 && kernel[0] == op.getGroups() && kernel[1] == 1;
+}
+
+/// cuDNN runs a depthwise convolution twice as fast as its gradient.
+static ConvOp mirrorIfFaster(ConvTransposeOp op) {
+  return isDepthwise(op) ? mirror<ConvOp>(op) : ConvOp();
+}
+
+/// With groups and a long kernel, the gradient is over ten times as fast.
+static ConvTransposeOp mirrorIfFaster(ConvOp op) {
+  auto isLong = [](Extent taps) { return isProvablyLess(32, taps); };
+  if (op.getGroups() == 1 || shapeOf(op.getKernel())[1] == 1 ||
+      llvm::none_of(shapeOf(op.getKernel()).drop_front(2), isLong))
+    return {};
+  // The mirror cannot give results that read nothing but padding.
+  for (auto [axis, pad] : llvm::enumerate(op.getPads()))
+    if (!isProvablyAtMost(shapeOf(op)[axis + 2],
+                          shapeOf(op.getInput())[axis + 2] + pad))
+      return {};
+  return mirror<ConvTransposeOp>(op);
 }
 
 namespace {
@@ -53,9 +87,14 @@ struct CallConvolutions
   void runOnOperation() override {
     getOperation().walk([&](Operation *op) {
       llvm::TypeSwitch<Operation *>(op)
-          .Case([&](ConvOp conv) { call(conv, plan::kOutput); })
+          .Case([&](ConvOp conv) {
+            if (auto mirrored = gpu ? mirrorIfFaster(conv) : ConvTransposeOp())
+              call(mirrored, plan::kInput);
+            else
+              call(conv, plan::kOutput);
+          })
           .Case([&](ConvTransposeOp conv) {
-            if (ConvOp mirrored = gpu ? mirrorDepthwise(conv) : ConvOp())
+            if (ConvOp mirrored = gpu ? mirrorIfFaster(conv) : ConvOp())
               call(mirrored, plan::kOutput);
             else
               call(conv, plan::kInput);

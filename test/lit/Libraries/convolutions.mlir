@@ -52,3 +52,12 @@ func.func @a_gpu_mirrors_a_depthwise_kernel_unless_there_are_strides(%g: !graph.
   %1 = graph.conv_transpose %h, %w strides [2] dilations [1] pads [0] groups 4 : (!graph.array<f32[n, 4, 4]>, !graph.array<f32[4, 1, 3]>) -> !image
   return %0, %1 : !image, !image
 }
+
+// CHECK-LABEL: func @a_gpu_mirrors_a_long_kernel_with_groups
+// GPU:         plan.convolution "input" {{.*}} pads [19] groups 2
+// CPU:         plan.convolution "output" {{.*}} pads [20] groups 2
+!sound = !graph.array<f32[n, 16, 99]>
+func.func @a_gpu_mirrors_a_long_kernel_with_groups(%x: !sound, %w: !graph.array<f32[16, 8, 40]>) -> !sound {
+  %0 = graph.conv %x, %w strides [1] dilations [1] pads [20] groups 2 : (!sound, !graph.array<f32[16, 8, 40]>) -> !sound
+  return %0 : !sound
+}

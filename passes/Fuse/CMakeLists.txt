@@ -8,4 +8,5 @@ headwater_stage(
   Reductions.cpp
   SplitBackward.cpp
   Storage.cpp
+  Tables.cpp
 )

@@ -30,6 +30,9 @@ void splitReductions(mlir::Block &body, const Options &options);
 /// same for all samples.
 void computePeriodsOnce(mlir::Block &body);
 
+/// Spares a GPU the checks and the atomics that known indices do not need.
+void useKnownIndices(mlir::Block &body);
+
 /// Calls `rewrite` on the ops that are there at the start. It may erase its op.
 template <typename Op>
 void forEach(mlir::Block &body, llvm::function_ref<void(Op)> rewrite) {

@@ -174,6 +174,24 @@ static StringRef findRowObstacle(const Kernel &loop, const Kernel &rows) {
   return {};
 }
 
+/// Whether neighbours along the last axis are read from different cache lines.
+static bool readsApart(Operation *op) {
+  auto transpose = dyn_cast<TransposeOp>(op);
+  return transpose &&
+         transpose.getPermutation().back() != rankOf(transpose) - 1;
+}
+
+/// Whether `rows` would repeat the slow reads of `loop` in each of its sweeps.
+static bool repeatsSlowReads(const Kernel &loop, const Kernel &rows) {
+  return loop.space.schedule == plan::kLoop && rows.space.reducesRows &&
+         !plan::fitsInRegisters(rows.space.length) &&
+         llvm::any_of(loop.ops, [&](Operation *op) {
+           return readsApart(op) && !rows.ops.contains(op) &&
+                  countOf(op->getResult(0)) ==
+                      rows.space.rows * rows.space.length;
+         });
+}
+
 StringRef Kernel::findObstacle(const Kernel &other,
                                const Options &options) const {
   std::optional<Space> joined = join(space, other.space);
@@ -186,6 +204,10 @@ StringRef Kernel::findObstacle(const Kernel &other,
        {findRowObstacle(*this, other), findRowObstacle(other, *this)})
     if (!obstacle.empty())
       return obstacle;
+
+  if (options.gpu &&
+      (repeatsSlowReads(*this, other) || repeatsSlowReads(other, *this)))
+    return "each sweep of a row would transpose again";
 
   if (joined->hasRows() && joined->partials > 0) {
     Extent all = joined->rows * joined->length;

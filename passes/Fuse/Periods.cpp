@@ -40,7 +40,7 @@ void fuse::computePeriodsOnce(Block &body) {
       continue;
     Extent rows = shapeOf(value)[0];
     std::optional<Extent> times =
-        exactDiv(rows, rows.getTerms().front().coefficient);
+        exactDiv(rows, std::abs(rows.getTerms().front().coefficient));
     GraphBuilder b(&op);
     Value period = times ? buildPeriod(b, value, *times) : Value();
     if (!period)

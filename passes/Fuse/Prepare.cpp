@@ -152,6 +152,8 @@ void fuse::prepare(Block &body, const Options &options) {
   eraseDeadOps(body);
   computePeriodsOnce(body);
   multiplyByReciprocals(body);
+  if (options.gpu)
+    useKnownIndices(body);
   forEach<AddOp>(body, addIntoScatter);
   if (options.gpu) {
     forEach<ScatterOp>(body, spreadOverCopies);

@@ -46,16 +46,25 @@ static void approximateQuotient(Instruction &quotient) {
     }
 }
 
-/// Nor can a norm's 1 / sqrt(x + epsilon). All of a row waits for that, and it
-/// is one instruction instead of about twenty.
+/// Nor can a norm's 1 / sqrt(x + epsilon), which is one instruction instead of
+/// about twenty.
 static void approximateInverseRoot(Instruction &quotient) {
   Value *sum = cast<CallInst>(quotient.getOperand(1))->getArgOperand(0);
-  if (!quotient.getType()->isFloatTy() ||
-      !match(sum, m_c_FAdd(m_Value(), m_ConstantFP())))
+  if (!quotient.getType()->getScalarType()->isFloatTy() ||
+      !match(sum, m_c_FAdd(m_Value(), m_Constant())))
     return;
   IRBuilder<> b(&quotient);
-  quotient.replaceAllUsesWith(
-      b.CreateIntrinsic(Intrinsic::nvvm_rsqrt_approx_f, sum));
+  auto invert = [&](Value *x) {
+    return b.CreateIntrinsic(Intrinsic::nvvm_rsqrt_approx_f, x);
+  };
+  Value *result = sum;
+  if (auto *vector = dyn_cast<FixedVectorType>(sum->getType()))
+    for (uint64_t lane : seq(vector->getNumElements()))
+      result = b.CreateInsertElement(
+          result, invert(b.CreateExtractElement(sum, lane)), lane);
+  else
+    result = invert(sum);
+  quotient.replaceAllUsesWith(result);
   quotient.eraseFromParent();
 }
 

@@ -32,7 +32,7 @@ OperandRange Elements::getResults() const {
 Place Elements::getOutput(unsigned result, const Index &position) {
   return {b.getBuffer(fusion.getNumOperands() + result),
           elementTypeOf(fusion.getResult(result)), indices.emit(position),
-          position.getAlignment()};
+          indices.getAlignment(position)};
 }
 
 Reg Elements::get(Value value, const Index &position) {
@@ -98,7 +98,7 @@ Reg Elements::getByLane(Value value, const Index &position) {
 
 Reg Elements::load(BlockArgument input, const Index &position) {
   Place place{b.getBuffer(input.getArgNumber()), elementTypeOf(input),
-              indices.emit(position), position.getAlignment()};
+              indices.emit(position), indices.getAlignment(position)};
   llvm::SaveAndRestore caching(b.caching);
   if (machine.isGpu && streamed[input.getArgNumber()])
     b.caching = Caching::Stream;

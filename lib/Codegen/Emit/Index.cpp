@@ -55,6 +55,20 @@ unsigned Index::getAlignment() const {
   return alignment;
 }
 
+unsigned IndexAlgebra::getAlignment(const Index &index) const {
+  if (assumed.of == 1)
+    return index.getAlignment();
+  auto standIn = [&](Extent &extent) {
+    if (std::optional<Extent> times = exactDiv(extent, assumed.extent))
+      extent = *times * assumed.of;
+  };
+  Index alike = index;
+  standIn(alike.offset);
+  for (Index::Term &term : alike.terms)
+    standIn(term.coefficient);
+  return alike.getAlignment();
+}
+
 //===----------------------------------------------------------------------===//
 // Variables
 //===----------------------------------------------------------------------===//

@@ -72,6 +72,15 @@ public:
   std::optional<Index> remap(Index position, llvm::ArrayRef<Extent> shape,
                              llvm::ArrayRef<Extent> strides);
 
+  /// As `Index::getAlignment`, with what is `assumed`.
+  unsigned getAlignment(const Index &index) const;
+
+  /// An extent that a power of two divides, in the code that is being emitted.
+  struct Multiple {
+    Extent extent;
+    unsigned of = 1;
+  } assumed;
+
   /// The outermost block in which all variables of `index` are available.
   mlir::Block *getBlock(const Index &index) const;
 

@@ -63,7 +63,7 @@ static Reg rearrange(Reg input, unsigned lanes,
 /// cover them.
 static Reg drawAdjacent(KernelBuilder &b, IndexAlgebra &indices,
                         const Index &position, int64_t stream) {
-  unsigned alignment = std::min(position.getAlignment(), kMaskElements);
+  unsigned alignment = std::min(indices.getAlignment(position), kMaskElements);
   unsigned draws = llvm::PowerOf2Ceil(llvm::divideCeil(
       position.lanes + kMaskElements - alignment, kMaskElements));
   if (alignment >= position.lanes)

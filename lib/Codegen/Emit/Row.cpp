@@ -127,7 +127,7 @@ Regs RowEmitter::sweep(Extent end, unsigned unroll, bool isReversed, Regs state,
     whole.begin = member + head;
   }
   state = beforeTail(whole.run(elements, state, body));
-  if (vectors * lanes == end)
+  if (vectors * lanes == end || assumesAlignment())
     return state;
   Sweep tail{end, 1, whole.end * lanes + member, get(end), step};
   return tail.run(elements, state, body);
@@ -243,7 +243,8 @@ Regs RowEmitter::emitRow(const Slot &row, ArrayRef<Reg> columnState) {
   if (isGpu && hasReductions() && length.estimate() > kLongRow)
     b.caching = Caching::Stream;
   Regs next;
-  sweep(storedLength, isGpu ? kUnroll : 1, [&](ArrayRef<Slot> columns) {
+  unsigned unroll = isGpu && !assumesAlignment() ? kUnroll : 1;
+  sweep(storedLength, unroll, [&](ArrayRef<Slot> columns) {
     SmallVector<Slot> slots = inRow(row, storedLength, columns);
     size_t size = partialResults.size();
     for (auto [i, slot] : llvm::enumerate(slots)) {

@@ -44,6 +44,9 @@ private:
   EmittedKernel emitForCpu();
   EmittedKernel emitForGpu();
   Regs emitRow(const Slot &row, llvm::ArrayRef<Reg> columnState);
+  void emitRowOfAnyLength(const Slot &row);
+  /// Whether the code that is being emitted is for `alignedLanes`.
+  bool assumesAlignment() const { return elements.indices.assumed.of > 1; }
   void reduceRow(llvm::ArrayRef<graph::ReduceOp> ops, const Slot &row);
   llvm::SmallVector<std::pair<mlir::BlockArgument, Index>>
   getPlainLoads(const Slot &row);
@@ -95,6 +98,8 @@ private:
   Index batchStart;
 
   unsigned lanes = 1;
+  /// What `lanes` could be, if they divided the length.
+  unsigned alignedLanes = 1;
   /// How many adjacent rows a thread takes as one, for the sake of a `Period`.
   unsigned bundle = 1;
   /// How many adjacent rows a thread of a column kernel takes as a vector.

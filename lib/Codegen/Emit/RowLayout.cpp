@@ -64,6 +64,8 @@ void RowEmitter::chooseLanes(bool holdsRow) {
       if (std::optional<Extent> stride = exactDiv(countOf(array), rows);
           stride && rows != 1 && isProvablyAtMost(length, *stride))
         strides.push_back(*stride);
+  if (!holdsRow && rows != 1 && !length.isConstant() && storedLength == length)
+    alignedLanes = lanes;
   for (Extent stride : strides)
     while (!plan::divides(lanes, stride))
       lanes /= 2;
@@ -142,7 +144,7 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
     team.groups = (isFew ? 256 : 128) / team.members;
     return 1;
   }
-  constexpr int64_t mostMembers = 512;
+  constexpr int64_t mostMembers = 512, manyRows = 1 << 15;
   int64_t count = vectors.getOffset();
   int64_t slots = std::clamp<int64_t>(count / kWarp, 1, kHeldElements / lanes);
   if (partialResults.empty()) {
@@ -151,6 +153,10 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
       bytes += getElementBytes(elements.getResults()[result]);
     slots = std::max(slots, countSlotsToFill(count, bytes * lanes));
   }
+  // What is done once for a row would outweigh one element for each thread.
+  if (lanes == 1 && count <= 2 * kWarp && rows.estimate() >= manyRows)
+    slots =
+        llvm::divideCeil(count, llvm::PowerOf2Ceil(llvm::divideCeil(count, 4)));
   slots = std::max<int64_t>(slots, llvm::divideCeil(count, mostMembers));
   team.members = roundUpToTeam(llvm::divideCeil(count, slots));
   // Rather than leave a quarter of the threads idle, each takes three or five

@@ -2,6 +2,8 @@
 
 #include "Row.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::codegen;
@@ -180,6 +182,25 @@ Regs RowEmitter::sumColumnsOnGpu(Reg first, Reg step) {
                 state, iterate);
 }
 
+/// A length that is not fixed, as a sequence's, is nearly always a round one.
+/// So such a row has a second version, with whole vectors.
+void RowEmitter::emitRowOfAnyLength(const Slot &row) {
+  auto emit = [&] {
+    emitRow({elements.indices.confine(row.position), row.isActive}, {});
+  };
+  if (alignedLanes <= lanes) {
+    emitRow(row, {});
+    return;
+  }
+  // A shorter row leaves most threads without a vector.
+  Reg size = b.get(length);
+  Reg isRound = equal(size & (alignedLanes - 1), 0) & (size.like(64) < size);
+  b.when(isRound ^ 1, emit);
+  llvm::SaveAndRestore width(lanes, alignedLanes);
+  llvm::SaveAndRestore assumption(elements.indices.assumed, {length, lanes});
+  b.when(isRound, emit);
+}
+
 EmittedKernel RowEmitter::emitForGpu() {
   bool holdsRow = !partialResults.empty() ||
                   (plan::fitsInRegisters(length) && storedLength == length &&
@@ -206,7 +227,7 @@ EmittedKernel RowEmitter::emitForGpu() {
 
   if (partialResults.empty()) {
     Slot row = getRows(getBundle(block * team.groups)).front();
-    emitRow(team.groups == 1 ? Slot{row.position} : row, {});
+    emitRowOfAnyLength(team.groups == 1 ? Slot{row.position} : row);
     return elements.finish(ceilDiv(rows, team.groups * rowLanes) * tiles,
                            team.getThreads());
   }

@@ -31,7 +31,7 @@ static bool suitsBias(const BoundAttention &op) {
 }
 
 /// Whether the backward pass gives each block a whole head. That spares it
-/// atomics and two launches, but must leave enough blocks, and short ones.
+/// atomics and a pass of zeros, but must leave enough blocks, and short ones.
 static bool takesWholeHeads(int64_t heads, int64_t queries, int64_t keys) {
   constexpr int64_t longest = 256, manyHeads = 512;
   return std::max(queries, keys) <= longest && heads >= manyHeads;

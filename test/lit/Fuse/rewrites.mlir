@@ -102,3 +102,26 @@ func.func @what_all_samples_share_is_computed_once(%bias: !graph.array<f32[49]>,
   %3 = graph.add %1, %2 : <f32[4 * n, 49]>
   return %3 : !graph.array<f32[4 * n, 49]>
 }
+
+// CHECK-LABEL: func @a_scatter_at_known_indices_becomes_a_gather
+// CHECK:       graph.constant dense<{{\[}}[0, 3], [1, -1], [2, 4]]>
+// CHECK-NOT:   graph.scatter
+// CHECK:       graph.gather skip
+// CHECK-NOT:   graph.scatter
+// CHECK:       return
+func.func @a_scatter_at_known_indices_becomes_a_gather(%x: !graph.array<f32[3, n]>, %u: !graph.array<f32[5, n]>) -> !graph.array<f32[3, n]> {
+  %0 = graph.constant dense<[0, 1, 2, 0, 2]> : tensor<5xi64>
+  %1 = graph.scatter check %x [-1, 1] at %0 [0] add %u : <f32[3, n]>, <f32[5, n]>, !graph.array<i64[5]>
+  return %1 : !graph.array<f32[3, n]>
+}
+
+// CHECK-LABEL: func @only_a_known_index_in_range_loses_its_check
+// CHECK:       graph.gather skip
+// CHECK:       graph.gather check
+func.func @only_a_known_index_in_range_loses_its_check(%x: !graph.array<f32[3, n]>) -> (!graph.array<f32[2, n]>, !graph.array<f32[3, n]>) {
+  %0 = graph.constant dense<[2, 0]> : tensor<2xi64>
+  %1 = graph.gather check %x [-1, 1] at %0 [0] : <f32[3, n]>, !graph.array<i64[2]> -> <f32[2, n]>
+  %2 = graph.constant dense<[2, 0, 3]> : tensor<3xi64>
+  %3 = graph.gather check %x [-1, 1] at %2 [0] : <f32[3, n]>, !graph.array<i64[3]> -> <f32[3, n]>
+  return %1, %3 : !graph.array<f32[2, n]>, !graph.array<f32[3, n]>
+}

@@ -126,3 +126,17 @@ func.func @a_number_for_each_sample_is_drawn_once(%x: !full) -> !full {
   %2 = graph.mul %x, %1 : !full
   return %2 : !full
 }
+
+// CHECK-LABEL: func @a_row_of_any_length_does_not_transpose_in_each_sweep
+// CHECK:       plan.fusion "loop"
+// CHECK:       graph.transpose
+// CHECK:       plan.fusion "row"
+// CHECK-NOT:   graph.transpose
+// CHECK:       return
+!square = !graph.array<f32[n, n]>
+func.func @a_row_of_any_length_does_not_transpose_in_each_sweep(%x: !square, %y: !square) -> (!square, !graph.array<f32[n]>) {
+  %0 = graph.transpose %x [1, 0] : !square -> !square
+  %1 = graph.add %0, %y : !square
+  %2 = graph.reduce sum %1 [1] : !square -> <f32[n]>
+  return %1, %2 : !square, !graph.array<f32[n]>
+}

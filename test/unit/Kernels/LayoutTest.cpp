@@ -101,6 +101,48 @@ TEST_P(KernelTest, WholeRowsAreMovedAndSummed) {
   check(results, {{{"m", 1}}, {{"m", 5}}});
 }
 
+TEST_P(KernelTest, ARowOfAnyLengthHasTwoVersions) {
+  Shape shape = {m, 3, n};
+  Array scores = b.cast(input(shape, bf16), f32);
+  Array mask = b.broadcast(less(0, input({m, n})), shape, {0, 2});
+  Array shifted = b.sliceAxis(input({m, 3, n + 1}), 2, 1, n);
+  Array x = where(mask, scores + shifted, -9);
+  Array powers = exp(x - b.unreduce(b.reduce(Reduction::Max, x, 2), shape, 2));
+  Array total = b.sum(powers, 2);
+  std::vector<Sizes> sizes;
+  for (int64_t length : {1, 64, 72, 76, 77, 264, 1032})
+    sizes.push_back({{"m", 3}, {"n", length}});
+  check({total, b.cast(powers / b.unreduce(total, shape, 2), bf16)}, sizes);
+}
+
+TEST_P(KernelTest, AFewThreadsShareEachOfManyShortRows) {
+  Values results;
+  for (int64_t width : {5, 21, 63}) {
+    Array x = input({m, n, 3, width});
+    Array total = b.reduce(Reduction::LogSumExp, x, 3);
+    Array shares = exp(x - b.unreduce(total, shapeOf(x), 3));
+    results.insert(results.end(), {shares, b.sum(shares, {0, 1, 2})});
+  }
+  check(results, {{{"m", 1}, {"n", 1}}, {{"m", 5}, {"n", 11}}});
+}
+
+TEST_P(KernelTest, KnownIndicesAreTurnedRound) {
+  // As for doubling a length: two neighbours each, and the edges twice.
+  Array near = (b.iota({12, 2}, 0) + b.iota({12, 2}, 1)) / b.extent(2);
+  Array clamped = min(near, b.extent(5));
+  auto add = [&](Array table, Array index, Bounds bounds = Bounds::Check) {
+    Array updates = input({m, 12, 2, 8}, elementTypeOf(table));
+    return b.scatter(table, updates, {index}, {0, -1, 3}, {1, 2}, Combiner::Add,
+                     bounds);
+  };
+  Array table = input({m, 6, 8}), longer = input({m, 9, 8});
+  check({add(table, clamped), add(b.splatLike(0, table), clamped),
+         add(input({m, 6, 8}, bf16), clamped), add(longer, near),
+         add(table, near, Bounds::Skip), add(longer, near - b.extent(1)),
+         b.take(table, clamped, 1), b.take(table, clamped - b.extent(2), 1)},
+        {{{"m", 0}}, {{"m", 3}}});
+}
+
 TEST_P(KernelTest, MasksOfWindowsRepeatForEachSample) {
   Shape shape = {4 * m, 3, 5, 5};
   Array masks = b.broadcast(input({4, 5, 5}), {m, 4, 5, 5}, {1, 2, 3});
@@ -109,6 +151,15 @@ TEST_P(KernelTest, MasksOfWindowsRepeatForEachSample) {
   check({b.cast(masks + b.broadcast(input({3, 5, 5}), shape, {1, 2, 3}), bf16),
          masks + own, input({m})},
         {{{"m", 0}}, {{"m", 1}}, {{"m", 7}}});
+}
+
+TEST_P(KernelTest, APeriodRepeatsLessAsASizeGrows) {
+  Shape shape = {18 - 2 * m, 3, 4};
+  Array pairs = b.broadcast(input({2, 4}), {9 - m, 2, 4}, {1, 2});
+  check({b.broadcast(b.reshape(pairs, {shape[0], 4}), shape, {0, 2}) +
+             b.broadcast(input({3, 4}), shape, {1, 2}),
+         input({m})},
+        {{{"m", 2}}, {{"m", 9}}});
 }
 
 TEST_P(KernelTest, RowsOfAnOddWidthAreSummedAsVectors) {

@@ -191,6 +191,8 @@ headwater::codegen::compileKernel(const KernelSource &source,
   defineHooks(*entry, target);
   relaxArithmetic(*entry, target);
   expandMath(*entry, target);
+  if (target.kind == CodeTarget::Kind::Emulated)
+    checkAlignments(*entry);
   if (!target.isCuda())
     legalizeForHost(*entry);
   std::string problems;

@@ -1,6 +1,7 @@
 # These files need heavy headers and know nothing of Headwater's dialects. As a
 # library without the precompiled header, they are rarely rebuilt.
 set(sources
+  Alignment.cpp
   Backend.cpp
   EntryPoint.cpp
   Image.cpp

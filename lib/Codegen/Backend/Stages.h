@@ -43,6 +43,9 @@ void relaxArithmetic(llvm::Function &function, const CodeTarget &target);
 /// Replaces the calls that start with kMathPrefix, and remainders.
 void expandMath(llvm::Function &function, const CodeTarget &target);
 
+/// Makes a vector's access trap unless it is as aligned as it claims to be.
+void checkAlignments(llvm::Function &function);
+
 /// Rewrites what the host would need a support library for.
 void legalizeForHost(llvm::Function &function);
 

@@ -27,10 +27,22 @@ static unsigned getWidestOnGpu(ArrayRef<Value> reached, Extent visited) {
   return 128 / bits;
 }
 
-LaneLimits::LaneLimits(const Elements &elements, ArrayRef<Value> roots) {
+/// Whether even and odd elements have different sources, as those of a rotary
+/// embedding may.
+static bool makesPairs(Operation *op) {
+  if (auto concat = dyn_cast<ConcatOp>(op))
+    return product(shapeOf(concat).drop_front(concat.getAxis())) == 2;
+  auto pad = dyn_cast<PadOp>(op);
+  return pad && rankOf(pad) > 0 && pad.getSteps().back() == 2 &&
+         plan::divides(8, shapeOf(pad).back());
+}
+
+LaneLimits::LaneLimits(const Elements &elements, ArrayRef<Value> roots,
+                       bool takesPairsApart) {
   SetVector<Value> reached(roots.begin(), roots.end());
   for (size_t next = 0; next < reached.size(); ++next)
-    if (Operation *op = reached[next].getDefiningOp())
+    if (Operation *op = reached[next].getDefiningOp();
+        op && !(takesPairsApart && makesPairs(op)))
       visit(op, reached);
   findPeriod(reached.getArrayRef(), roots.empty() ? 1 : countOf(roots.front()));
   widest =

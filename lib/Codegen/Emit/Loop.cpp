@@ -66,6 +66,22 @@ static std::optional<Extent> findInnerLoop(const LaneLimits &limits,
   return inner;
 }
 
+/// A GPU does so where that loop's length is not fixed, as in a bias for each
+/// query and key. Dividing by it is slow, and it allows no vectors. But a row
+/// takes only one warp, so there must be very many.
+static std::optional<Extent> findRowsOfAnyLength(plan::FusionOp fusion,
+                                                 const LaneLimits &limits,
+                                                 Extent count) {
+  constexpr double manyRows = 1 << 17;
+  std::optional<Extent> inner = findInnerLoop(limits, count);
+  if (!inner || inner->isConstant() || limits.getLanes(count) > 1 ||
+      count.estimate() < manyRows * inner->estimate() ||
+      plan::isGrouped(fusion) ||
+      !fusion.getBody()->getOps<plan::PlaceOp>().empty())
+    return std::nullopt;
+  return inner;
+}
+
 /// The length of the last axis, if a few ops pad that to a short power of two,
 /// as they do an image's channels.
 static std::optional<unsigned> getShortPaddedRow(plan::FusionOp fusion) {
@@ -112,7 +128,7 @@ static bool loadsLittle(plan::FusionOp fusion, Extent count) {
 }
 
 static unsigned chooseGpuLanes(Elements &elements, const LaneLimits &limits,
-                               Extent count) {
+                               ArrayRef<Value> roots, Extent count) {
   // A few elements with much work each are better spread over more threads.
   constexpr double manyElements = 1 << 18;
   if (limits.getWork() > 1 && count.estimate() < manyElements)
@@ -124,6 +140,9 @@ static unsigned chooseGpuLanes(Elements &elements, const LaneLimits &limits,
   if (lanes == 1 && count.estimate() >= manyElements / 4 &&
       isMostlyInOrder(elements.fusion, count))
     wider = 4;
+  if (lanes == 1 && wider == 1 && count.estimate() >= manyElements)
+    wider =
+        LaneLimits(elements, roots, /*takesPairsApart=*/true).getLanes(count);
   if (wider <= lanes || !limits.allowsVectors())
     return lanes;
   elements.unrollLanes();
@@ -150,12 +169,14 @@ EmittedKernel codegen::emitLoop(Elements &elements) {
     return elements.finish(0, isGpu ? kWarp : 1);
 
   LaneLimits limits(elements, roots);
-  if (!isGpu && partial.empty())
-    if (std::optional<Extent> inner = findInnerLoop(limits, count))
+  if (partial.empty())
+    if (std::optional<Extent> inner =
+            isGpu ? findRowsOfAnyLength(elements.fusion, limits, count)
+                  : findInnerLoop(limits, count))
       return emitRows(elements, floorDiv(count, *inner), *inner);
 
-  unsigned lanes =
-      isGpu ? chooseGpuLanes(elements, limits, count) : limits.getLanes(count);
+  unsigned lanes = isGpu ? chooseGpuLanes(elements, limits, roots, count)
+                         : limits.getLanes(count);
   Period period = limits.getPeriod();
   if (!isGpu || !plan::divides(lanes, period.run))
     period = {};

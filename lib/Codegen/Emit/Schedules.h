@@ -47,7 +47,10 @@ struct Period {
 /// What limits the width of vectors that run along the last axis of `roots`.
 class LaneLimits {
 public:
-  LaneLimits(const Elements &elements, llvm::ArrayRef<mlir::Value> roots);
+  /// An op that makes pairs of neighbours sets no limit if it `takesPairsApart`
+  /// lane by lane.
+  LaneLimits(const Elements &elements, llvm::ArrayRef<mlir::Value> roots,
+             bool takesPairsApart = false);
 
   /// Vectors should not straddle a multiple of any of these.
   llvm::ArrayRef<Extent> getRuns() const { return runs; }

@@ -115,6 +115,32 @@ TEST_P(KernelTest, ARowOfAnyLengthHasTwoVersions) {
   check({total, b.cast(powers / b.unreduce(total, shape, 2), bf16)}, sizes);
 }
 
+TEST_P(KernelTest, ABiasOfAnyLengthIsAddedRowByRow) {
+  Shape shape = {m, 8, n, n};
+  Array x = stored(input(shape, bf16));
+  Array wide = b.reshape(input({m, 8, n, 2 * n}, bf16), {m, 8, 2 * n, n});
+  Array shifted =
+      b.reshape(b.sliceAxis(wide, 2, 1, 2 * n - 1), {m, 8, n, 2 * n - 1});
+  check({stored(x + b.broadcast(input({m, n}, bf16), shape, {0, 3})),
+         b.sliceAxis(shifted, 3, 0, n)},
+        {{{"m", 0}, {"n", 3}}, {{"m", 2}, {"n", 5}}, {{"m", 1}, {"n", 72}}});
+}
+
+TEST_P(KernelTest, NeighboursAreRotatedInVectors) {
+  Array x = input({m, n, 2, 48}, bf16);
+  auto half = [&](int64_t start) { return b.sliceAxis(x, 3, start, 16, 2); };
+  Shape single = {m, n, 2, 16, 1};
+  Array turned = b.reshape(
+      b.concat({b.reshape(-half(1), single), b.reshape(half(0), single)}, 4),
+      {m, n, 2, 32});
+  auto spread = [&](Array part, int64_t start) {
+    return b.pad(part, shapeOf(x), {0, 0, 0, start}, {1, 1, 1, 2});
+  };
+  check({b.concat({turned, b.sliceAxis(x, 3, 32, 16)}, 3),
+         b.cast(spread(half(0), 1) - spread(half(1), 0), f32)},
+        {{{"m", 1}, {"n", 1}}, {{"m", 3}, {"n", 17}}});
+}
+
 TEST_P(KernelTest, AFewThreadsShareEachOfManyShortRows) {
   Values results;
   for (int64_t width : {5, 21, 63}) {

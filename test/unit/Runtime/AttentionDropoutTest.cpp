@@ -300,6 +300,8 @@ static const std::vector<Case> kMaskCases = {
   {.name = "BiasGradCausal", .batch = 2, .heads = 2, .keyHeads = 2, .queries = 200, .keys = 130, .size = 64, .dtype = DType::F16, .causal = true, .bias = "q", .biasGrad = true, .biasType = DType::F16, .dropout = 0.1, .isTiled = true},
   {.name = "Bias", .batch = 1, .heads = 2, .keyHeads = 2, .queries = 40, .keys = 150, .size = 32, .bias = "bhq", .dropout = 0.1, .isTiled = true},
   {.name = "BiasOfEachSequence", .batch = 2, .heads = 1, .keyHeads = 1, .queries = 80, .keys = 80, .size = 64, .bias = "bhq", .dropout = 0.1},
+  {.name = "BiasGradOfEachSequence", .batch = 2, .heads = 2, .keyHeads = 2, .queries = 256, .keys = 256, .size = 64, .bias = "bhq", .biasGrad = true, .dropout = 0.1},
+  {.name = "BiasGradOneQuery", .queries = 1, .keys = 512, .size = 64, .bias = "bhq", .biasGrad = true, .dropout = 0.1, .fallback = true},
   {.name = "WideHeads", .batch = 1, .heads = 2, .keyHeads = 2, .queries = 150, .keys = 150, .size = 128, .dropout = 0.1},
 };
 // clang-format on

@@ -57,6 +57,8 @@ static const std::vector<Case> kCases = {
   {.name = "BiasGradLengths", .queries = 136, .keys = 136, .bias = "hq", .biasGrad = true, .keyLengths = {100, 1, 6}},
   {.name = "BiasGradCausal", .batch = 1, .queries = 200, .keys = 200, .causal = true, .bias = "hq", .biasGrad = true},
   {.name = "BiasGradFull", .queries = 16, .keys = 16, .bias = "bhq", .biasGrad = true},
+  {.name = "BiasGradOneQuery", .queries = 1, .keys = 512, .size = 64, .bias = "bhq", .biasGrad = true, .fallback = true},
+  {.name = "BiasOneQuery", .queries = 1, .keys = 512, .size = 64, .bias = "bhq", .fallback = true},
   {.name = "BiasGradOverHeads", .queries = 16, .keys = 16, .bias = "bq", .biasGrad = true},
   {.name = "BiasGradOverBoth", .queries = 16, .keys = 16, .bias = "q", .biasGrad = true},
   {.name = "BiasGradOverQueries", .queries = 16, .keys = 16, .bias = "b", .biasGrad = true, .fallback = true},

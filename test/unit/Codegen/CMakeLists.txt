@@ -1,4 +1,5 @@
 add_headwater_unittest(BackendTests
+  AlignmentTest.cpp
   ConversionTest.cpp
   LaneKernel.cpp
   MathTest.cpp

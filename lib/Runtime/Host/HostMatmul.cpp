@@ -95,7 +95,58 @@ static std::optional<Task> prepareDirect(const BoundMatmul &op,
   }
 }
 
+/// Without AVX-512, oneDNN's matmul reads an operand where it lies, however far
+/// apart its rows are. Its sgemm packs both, and for a large product is up to
+/// three times as fast.
+static bool suitsSgemm(const BoundMatmul &op) {
+  constexpr int64_t fewRows = 512, leastSide = 64, leastWork = 1 << 28;
+  bool hasAvx512 = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core) ==
+                   dnnl_cpu_isa_avx512_core;
+  return !hasAvx512 && op.operandType == DType::F32 &&
+         op.resultType == DType::F32 && op.result.strides[2] == 1 &&
+         op.batch == 1 && op.m > fewRows && std::min(op.n, op.k) >= leastSide &&
+         op.m * op.n >= leastWork / op.k && op.scale != 0;
+}
+
+static float *getFloats(DevicePointer address) {
+  return reinterpret_cast<float *>(address);
+}
+
+/// result = bias + addend, in float32 rows.
+static void startResult(const BoundMatmul &op) {
+  forEachRow({1, op.m, op.n}, [&](int64_t, int64_t row) {
+    int64_t start = row * op.result.strides[1];
+    for (int64_t column = 0; column < op.n; ++column)
+      getFloats(op.result.address)[start + column] =
+          (op.bias ? getFloats(op.bias)[column] : 0) +
+          (op.addend ? getFloats(op.addend)[start + column] : 0);
+  });
+}
+
+static Task prepareSgemm(const BoundMatmul &op) {
+  return [op] {
+    if (op.bias || (op.addend && op.addend != op.result.address))
+      startResult(op);
+    auto getOrder = [](const BoundView &view) {
+      return view.strides[2] == 1 ? 'N' : 'T';
+    };
+    auto getStride = [](const BoundView &view) {
+      return std::max(view.strides[1], view.strides[2]);
+    };
+    dnnl_status_t status = dnnl_sgemm(
+        getOrder(op.lhs), getOrder(op.rhs), op.m, op.n, op.k, op.scale,
+        getFloats(op.lhs.address), getStride(op.lhs), getFloats(op.rhs.address),
+        getStride(op.rhs), op.bias || op.addend ? 1 : 0,
+        getFloats(op.result.address), getStride(op.result));
+    return status == dnnl_success
+               ? absl::OkStatus()
+               : absl::InternalError("oneDNN's sgemm has failed");
+  };
+}
+
 absl::StatusOr<Task> headwater::prepareDenseMatmul(const BoundMatmul &matmul) {
+  if (suitsSgemm(matmul))
+    return prepareSgemm(matmul);
   std::optional<Task> task = prepareDirect(matmul, /*acceptSlow=*/true);
   if (!task)
     return absl::InternalError("oneDNN refuses a dense float32 product");
@@ -207,6 +258,8 @@ absl::StatusOr<Task> headwater::prepareHostMatmul(const BoundMatmul &matmul,
       std::swap(view->strides[1], view->strides[2]);
   }
 
+  if (suitsSgemm(op))
+    return prepareSgemm(op);
   std::optional<Task> task = op.addend && op.addend != op.result.address
                                  ? prepareWithAddend(op)
                                  : prepareDirect(op, /*acceptSlow=*/false);

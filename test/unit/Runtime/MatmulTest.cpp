@@ -165,6 +165,21 @@ TEST_P(MatmulTest, TakesOddSizesAndUnalignedRows) {
   check({.batch = 2, .padding = 3, .bias = true, .addend = Addend::Apart});
 }
 
+/// A CPU may have another routine for these.
+TEST_P(MatmulTest, TakesLargeProductsOfFloat32) {
+  for (Case c : {Case{.bias = true, .scale = -0.5},
+                 Case{.transposed = 1, .padding = 3, .addend = Addend::Apart},
+                 Case{.transposed = 2, .bias = true, .addend = Addend::InPlace},
+                 Case{.transposed = 7}}) {
+    c.m = 1100;
+    c.n = 2048;
+    c.k = 120;
+    LibraryCalls calls(GetParam());
+    calls.add(describe(calls, c));
+    calls.expectSameAsReference(1e-5);
+  }
+}
+
 TEST_P(MatmulTest, TakesVectors) {
   for (int transposed = 0; transposed < 8; ++transposed) {
     for (int64_t padding : {0, 2}) {

@@ -18,7 +18,7 @@ static constexpr unsigned kMostVectors = 4;
 /// Each thread takes several vectors once there are blocks enough to fill a
 /// GPU.
 static Extent countVectorsPerThread(Extent vectors) {
-  constexpr int64_t fullGpu = 1056;
+  constexpr int64_t fullGpu = 8 * plan::kProcessors;
   return max(min(ceilDiv(vectors, kGpuThreads * fullGpu), kMostVectors), 1);
 }
 

@@ -154,7 +154,8 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
     slots = std::max(slots, countSlotsToFill(count, bytes * lanes));
   }
   // What is done once for a row would outweigh one element for each thread.
-  if (lanes == 1 && count <= 2 * kWarp && rows.estimate() >= manyRows)
+  if (lanes == 1 && count > 0 && count <= 2 * kWarp &&
+      rows.estimate() >= manyRows)
     slots =
         llvm::divideCeil(count, llvm::PowerOf2Ceil(llvm::divideCeil(count, 4)));
   slots = std::max<int64_t>(slots, llvm::divideCeil(count, mostMembers));

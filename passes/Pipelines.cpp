@@ -203,8 +203,10 @@ void Stages::settleAttention() {
   if (!isGpu())
     return add("decompose", "ops=attention");
   add("decompose",
-      llvm::formatv("ops=general-attention max-head-size={0} only-half={1}",
-                    isBeforeHopper() ? 128 : 256, keepsFloat32()));
+      llvm::formatv(
+          "ops=general-attention max-head-size={0} only-half={1} tiled={2}",
+          isBeforeHopper() ? 128 : 256, keepsFloat32(),
+          getCapability() == kHopper && !options.deterministic));
 }
 
 void Stages::layout() {

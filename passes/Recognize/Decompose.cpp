@@ -18,14 +18,35 @@ using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
 
+/// cuDNN is wrong there, as in a classifier's last layer. The scores of one
+/// query take little memory.
+template <typename Op>
+static bool dropsForOneQuery(Op attention) {
+  auto lengths = attention.getMaxLengths();
+  return attention.getDropoutStream() &&
+         (lengths ? lengths->front() : shapeOf(attention.getQuery())[1]) == 1;
+}
+
+template <typename Op>
+static bool suitsTiledKernels(Op attention) {
+  constexpr int64_t largestHead = 64;
+  ArrayRef<Extent> query = shapeOf(attention.getQuery()),
+                   value = shapeOf(attention.getValue());
+  return !attention.getBias() && !attention.getAlibiSlopes() &&
+         query[2] == value[2] &&
+         isProvablyAtMost(max(query[3], value[3]), largestHead);
+}
+
 static bool isGeneralAttention(Operation *op, int64_t maxHeadSize,
-                               bool onlyHalf) {
+                               bool onlyHalf, bool tiled) {
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case<AttentionOp, AttentionGradOp>([&](auto attention) {
         return attention.getMask() || attention.getKeep() ||
                attention.getZeroEmptyRows() ||
                (onlyHalf && !isHalf(attention.getQuery())) ||
                (attention.getBias() && mayHide(attention.getBias())) ||
+               (dropsForOneQuery(attention) &&
+                !(tiled && suitsTiledKernels(attention))) ||
                findLibraryObstacle(attention.getQuery(), attention.getValue(),
                                    maxHeadSize);
       })
@@ -47,7 +68,7 @@ struct Decompose : headwater::impl::DecomposePassBase<Decompose> {
 
   bool isChosen(Operation *op) {
     if (ops == "general-attention")
-      return isGeneralAttention(op, maxHeadSize, onlyHalf);
+      return isGeneralAttention(op, maxHeadSize, onlyHalf, tiled);
     if (isa<AttentionOp, AttentionGradOp>(op))
       return ops != "all-but-attention";
     return op->hasTrait<Composite>() && ops != "attention";

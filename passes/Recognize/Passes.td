@@ -18,7 +18,9 @@ def DecomposePass : Pass<"decompose", "mlir::ModuleOp"> {
     Option<"maxHeadSize", "max-head-size", "int64_t", "256",
            "The largest head that cuDNN takes: 256 on Hopper, else 128">,
     Option<"onlyHalf", "only-half", "bool", "false",
-           "Float32 will not be narrowed, so cuDNN cannot take it">
+           "Float32 will not be narrowed, so cuDNN cannot take it">,
+    Option<"tiled", "tiled", "bool", "false",
+           "The runtime's tiled kernels may take what cuDNN cannot">
   ];
 }
 

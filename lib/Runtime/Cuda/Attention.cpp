@@ -82,10 +82,10 @@ AttentionPlanner::buildPlans(std::map<std::string, CudnnAttention> graphs) {
   return absl::OkStatus();
 }
 
-/// Such a bias has the shape of one that all queries share, for which cuDNN's
-/// gradients are wrong. Both passes avoid it, to draw the same masks.
-static bool trainsOneBiasedQuery(const BoundAttention &op) {
-  return op.bias && op.queryLength == 1 && op.logSumExp;
+/// cuDNN 9.19 then gives gradients that do not fit its result, and with a bias
+/// it accesses memory out of bounds.
+static bool dropsForOneQuery(const BoundAttention &op) {
+  return op.queryLength == 1 && op.dropoutRatio > 0;
 }
 
 absl::Status
@@ -95,7 +95,7 @@ AttentionPlanner::buildPlans(std::span<const BoundCommand> commands) {
     const auto *op = std::get_if<BoundAttention>(&command);
     if (!op || !findObstacle(*op).empty() ||
         !findGradientObstacle(*op).empty() || ShortAttention::suits(*op) ||
-        tiledAttention.suits(*op) || trainsOneBiasedQuery(*op))
+        tiledAttention.suits(*op) || dropsForOneQuery(*op))
       continue;
     CudnnAttention graph = describeForCudnn(*op, context.isDeterministic);
     graphs.try_emplace(getKey(graph), graph);
@@ -275,8 +275,8 @@ absl::StatusOr<Step> AttentionPlanner::prepare(const BoundAttention &op) {
       return shortAttention.prepare(getParameters(op));
     if (tiledAttention.suits(op))
       return prepareTiled(op);
-    if (trainsOneBiasedQuery(op))
-      return prepareFallback(op, "it is trained with a bias and one query");
+    if (dropsForOneQuery(op))
+      return prepareFallback(op, "it has dropout and one query");
     CudnnAttention graph = describeForCudnn(op, context.isDeterministic);
     std::string key = getKey(graph);
     ABSL_RETURN_IF_ERROR(buildPlans({{key, graph}}));

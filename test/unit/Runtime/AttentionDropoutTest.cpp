@@ -302,6 +302,11 @@ static const std::vector<Case> kMaskCases = {
   {.name = "BiasOfEachSequence", .batch = 2, .heads = 1, .keyHeads = 1, .queries = 80, .keys = 80, .size = 64, .bias = "bhq", .dropout = 0.1},
   {.name = "BiasGradOfEachSequence", .batch = 2, .heads = 2, .keyHeads = 2, .queries = 256, .keys = 256, .size = 64, .bias = "bhq", .biasGrad = true, .dropout = 0.1},
   {.name = "BiasGradOneQuery", .queries = 1, .keys = 512, .size = 64, .bias = "bhq", .biasGrad = true, .dropout = 0.1, .fallback = true},
+  {.name = "BiasOneQuery", .queries = 1, .keys = 512, .size = 64, .bias = "bhq", .dropout = 0.1, .fallback = true},
+  {.name = "WideHeadsOneQuery", .queries = 1, .keys = 512, .size = 128, .dropout = 0.1, .fallback = true},
+  {.name = "WideHeadsTwoQueries", .queries = 2, .keys = 512, .size = 128, .keyLengths = {512, 3, 200}, .dropout = 0.1},
+  {.name = "WideHeadsPacked", .heads = 2, .keyHeads = 2, .queries = 3, .keys = 200, .size = 128, .queryStarts = {0, 1, 4, 5}, .keyStarts = {0, 64, 264, 271}, .dropout = 0.1},
+  {.name = "BiasGradTwoQueries", .queries = 2, .keys = 512, .size = 64, .bias = "bhq", .biasGrad = true, .dropout = 0.1},
   {.name = "WideHeads", .batch = 1, .heads = 2, .keyHeads = 2, .queries = 150, .keys = 150, .size = 128, .dropout = 0.1},
 };
 // clang-format on

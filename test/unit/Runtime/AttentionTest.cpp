@@ -57,8 +57,8 @@ static const std::vector<Case> kCases = {
   {.name = "BiasGradLengths", .queries = 136, .keys = 136, .bias = "hq", .biasGrad = true, .keyLengths = {100, 1, 6}},
   {.name = "BiasGradCausal", .batch = 1, .queries = 200, .keys = 200, .causal = true, .bias = "hq", .biasGrad = true},
   {.name = "BiasGradFull", .queries = 16, .keys = 16, .bias = "bhq", .biasGrad = true},
-  {.name = "BiasGradOneQuery", .queries = 1, .keys = 512, .size = 64, .bias = "bhq", .biasGrad = true, .fallback = true},
-  {.name = "BiasOneQuery", .queries = 1, .keys = 512, .size = 64, .bias = "bhq", .fallback = true},
+  {.name = "BiasGradOneQuery", .queries = 1, .keys = 512, .size = 64, .bias = "bhq", .biasGrad = true},
+  {.name = "BiasOneQuery", .queries = 1, .keys = 512, .size = 64, .bias = "bhq"},
   {.name = "BiasGradOverHeads", .queries = 16, .keys = 16, .bias = "bq", .biasGrad = true},
   {.name = "BiasGradOverBoth", .queries = 16, .keys = 16, .bias = "q", .biasGrad = true},
   {.name = "BiasGradOverQueries", .queries = 16, .keys = 16, .bias = "b", .biasGrad = true, .fallback = true},
@@ -96,6 +96,52 @@ static const std::vector<Case> kCases = {
 INSTANTIATE_TEST_SUITE_P(, AttentionTest,
                          testing::Combine(allDevices(),
                                           testing::ValuesIn(kCases)),
+                         getTestName);
+
+class LowScoresTest : public OnDevices {};
+
+/// The weight of a key beyond the end, were it computed, would be infinite.
+TEST_P(LowScoresTest, GiveFiniteGradients) {
+  auto [target, c] = GetParam();
+  SKIP_WITHOUT(target);
+  LibraryCalls calls(target);
+  Layer layer(calls, c);
+  // The first elements of each head add about -120 to every score.
+  auto setFirstElements = [&](const std::string &name, float value) {
+    const Tensor &tensor = calls.tensors.at(name);
+    for (int64_t i = 0; i < tensor.getNumElements(); i += c.size)
+      storeElement(c.dtype, getAddress(tensor), i, value);
+  };
+  setFirstElements("query", -30 / layer.forward.scale);
+  setFirstElements("key", 4);
+  calls.add(layer.forward);
+  calls.add(layer.backward);
+  expectLibrary(calls, target, c);
+  std::unique_ptr<Session> session = calls.open();
+  unwrap(session->call(kRunEntry, {}));
+  for (const char *name : {"queryGrad", "keyGrad", "valueGrad"})
+    EXPECT_TRUE(std::ranges::all_of(widen(unwrap(session->readState(name))),
+                                    [](float x) { return std::isfinite(x); }))
+        << name;
+}
+
+// clang-format off
+static const std::vector<Case> kLowCases = {
+  {.name = "Odd", .queries = 70, .keys = 77, .size = 64},
+  {.name = "HalfTile", .queries = 192, .keys = 192, .size = 64},
+  {.name = "OneQuery", .queries = 1, .keys = 77, .size = 128},
+  {.name = "Lengths", .queries = 192, .keys = 192, .size = 128, .keyLengths = {64, 192, 70}},
+  {.name = "Causal", .queries = 130, .keys = 130, .size = 64, .causal = true},
+  {.name = "Bias", .queries = 192, .keys = 192, .size = 64, .bias = "hq"},
+  {.name = "Packed", .queries = 70, .keys = 70, .size = 64, .queryStarts = {0, 70, 71, 135}, .isTiled = true},
+  {.name = "Dropout", .queries = 70, .keys = 77, .size = 64, .keyLengths = {64, 77, 3}, .dropout = 0.1, .isTiled = true},
+  {.name = "Short", .batch = 32, .queries = 49, .keys = 49, .size = 32, .isShort = true},
+};
+// clang-format on
+
+INSTANTIATE_TEST_SUITE_P(, LowScoresTest,
+                         testing::Combine(allDevices(),
+                                          testing::ValuesIn(kLowCases)),
                          getTestName);
 
 TEST(TiledAttentionTest, TakesTheLargestBiases) {

@@ -29,6 +29,7 @@ foreach(header cuda.h crt/host_config.h cublasLt.h cudnn.h cudnn_frontend.h
 endforeach()
 
 headwater_ptx(Kernels.cu Context.cpp)
+headwater_ptx(Depthwise.cu Depthwise.cpp)
 headwater_ptx(GeluProduct.cu GeluProduct.cpp ARCH sm_90a)
 headwater_ptx(ShortAttention.cu ShortAttention.cpp)
 headwater_ptx(TiledForward.cu TiledAttention.cpp ARCH sm_90a)
@@ -42,6 +43,7 @@ headwater_device(cuda
   CudaModule.cpp
   CudnnEngine.cpp
   CudnnPlan.cpp
+  Depthwise.cpp
   FindLibrary.cpp
   GeluProduct.cpp
   Libraries.cpp

@@ -34,6 +34,8 @@ absl::StatusOr<Gpu> Gpu::find(int number) {
       &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu.device);
   driver.cuDeviceGetAttribute(
       &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu.device);
+  driver.cuDeviceGetAttribute(
+      &gpu.processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu.device);
   driver.cuDeviceTotalMem(&bytes, gpu.device);
   gpu.name = name.data();
   gpu.architecture = major * 10 + minor;

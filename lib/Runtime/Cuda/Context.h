@@ -20,6 +20,7 @@ struct Gpu {
   std::string name;
   /// 90 for sm_90.
   int architecture = 0;
+  int processors = 0;
   int64_t memoryBytes = 0;
 
   /// Counts through the visible GPUs, and round again.

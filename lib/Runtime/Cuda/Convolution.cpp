@@ -3,6 +3,8 @@
 
 #include "Convolution.h"
 
+#include "Depthwise.h"
+
 #include "headwater/Runtime/DiskCache.h"
 
 #include <absl/status/status_macros.h>
@@ -64,7 +66,7 @@ ConvolutionPlanner::buildPlans(std::span<const BoundCommand> commands) {
   std::vector<Request> requests;
   for (const BoundCommand &command : commands) {
     const auto *op = std::get_if<BoundConvolution>(&command);
-    if (!op || !op->isRegular())
+    if (!op || !op->isRegular() || suitsDepthwise(*op))
       continue;
     std::string key = getKey(*op);
     if (!engines.lookup(key) &&
@@ -119,6 +121,8 @@ ConvolutionPlanner::buildPlans(std::span<const BoundCommand> commands) {
 }
 
 absl::StatusOr<Step> ConvolutionPlanner::prepare(const BoundConvolution &op) {
+  if (suitsDepthwise(op))
+    return prepareDepthwise(context, op);
   std::string refusal = "its sizes are irregular";
   if (op.isRegular()) {
     BoundCommand command = op;

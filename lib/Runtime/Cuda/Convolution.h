@@ -1,4 +1,5 @@
-// Convolutions through cuDNN, or through a slow kernel where it refuses.
+// Chooses what runs a convolution: the depthwise kernels, cuDNN, or a slow
+// kernel where that refuses.
 
 #ifndef HEADWATER_LIB_RUNTIME_CUDA_CONVOLUTION_H
 #define HEADWATER_LIB_RUNTIME_CUDA_CONVOLUTION_H

@@ -6,6 +6,8 @@
 
 #include "KernelParameters.h"
 
+#include <type_traits>
+
 #define KERNEL extern "C" __attribute__((global)) void
 #define DEVICE static inline __attribute__((device, always_inline))
 #define MEMBER __attribute__((device, always_inline))
@@ -26,11 +28,12 @@ struct Range {
   int64_t begin, length;
 };
 
+DEVICE unsigned getThreadInBlock() { return __nvvm_read_ptx_sreg_tid_x(); }
 DEVICE uint32_t getBlock() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 DEVICE uint32_t countAllBlocks() { return __nvvm_read_ptx_sreg_nctaid_x(); }
 
 DEVICE int64_t getThread() {
-  return int64_t{getBlock()} * kBuiltinThreads + __nvvm_read_ptx_sreg_tid_x();
+  return int64_t{getBlock()} * kBuiltinThreads + getThreadInBlock();
 }
 
 DEVICE float exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }
@@ -40,6 +43,32 @@ DEVICE float log(float x) { return __nvvm_lg2_approx_f(x) * 0.69314718F; }
 template <typename T>
 DEVICE T &at(uint64_t address, int64_t index = 0) {
   return reinterpret_cast<T *>(address)[index];
+}
+
+template <FloatType Type>
+using Half = std::conditional_t<Type == FloatType::BF16, __bf16, _Float16>;
+
+template <FloatType Type>
+DEVICE uint32_t pack(const float *pair) {
+  uint32_t both;
+  if constexpr (Type == FloatType::BF16)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+        : "=r"(both)
+        : "f"(pair[1]), "f"(pair[0]));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;"
+        : "=r"(both)
+        : "f"(pair[1]), "f"(pair[0]));
+  return both;
+}
+
+/// The first or the second half of a pair.
+template <FloatType Type>
+DEVICE float unpack(uint32_t pair, int place) {
+  if constexpr (Type == FloatType::BF16)
+    return __builtin_bit_cast(float, place ? pair & 0xffff0000 : pair << 16);
+  using Pair = _Float16 __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(Pair, pair)[place];
 }
 
 DEVICE float load(FloatType type, uint64_t address, int64_t index) {

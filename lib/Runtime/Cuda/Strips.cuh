@@ -5,8 +5,6 @@
 
 #include "KernelSupport.cuh"
 
-#include <type_traits>
-
 namespace headwater::cuda {
 
 /// Halves as tensor cores take them: four squares of 8 x 8, of which each
@@ -22,10 +20,6 @@ struct Strip {
   float parts[Columns / 8][4] = {};
 };
 
-template <FloatType Type>
-using Half = std::conditional_t<Type == FloatType::BF16, __bf16, _Float16>;
-
-DEVICE unsigned getThreadInBlock() { return __nvvm_read_ptx_sreg_tid_x(); }
 DEVICE int getLane() { return getThreadInBlock() % kWarpSize; }
 /// Four warps have 64 rows between them.
 DEVICE int getFirstRow() { return getThreadInBlock() / kWarpSize % 4 * 16; }
@@ -63,29 +57,6 @@ DEVICE float sumRow(float value) {
 DEVICE float findLargestInRow(float value) {
   return shareInRow(value,
                     [](float x, float y) { return __builtin_fmaxf(x, y); });
-}
-
-template <FloatType Type>
-DEVICE uint32_t pack(const float *pair) {
-  uint32_t both;
-  if constexpr (Type == FloatType::BF16)
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
-        : "=r"(both)
-        : "f"(pair[1]), "f"(pair[0]));
-  else
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;"
-        : "=r"(both)
-        : "f"(pair[1]), "f"(pair[0]));
-  return both;
-}
-
-/// The first or the second half of a pair.
-template <FloatType Type>
-DEVICE float unpack(uint32_t pair, int place) {
-  if constexpr (Type == FloatType::BF16)
-    return __builtin_bit_cast(float, place ? pair & 0xffff0000 : pair << 16);
-  using Pair = _Float16 __attribute__((ext_vector_type(2)));
-  return __builtin_bit_cast(Pair, pair)[place];
 }
 
 /// Rounds the 16 columns from `column` on.

@@ -136,6 +136,50 @@ TEST_P(ConvolutionTest, TheProfileNamesTheLibrary) {
   }
 }
 
+TEST_P(ConvolutionTest, DepthwiseTakesAnySizesAndPads) {
+  if (GetParam() != Target::Cuda)
+    GTEST_SKIP() << "they are the GPU's kernels";
+  std::mt19937 generator(1);
+  auto draw = [&](int64_t least, int64_t most) {
+    return least + static_cast<int64_t>(generator() % (most - least + 1));
+  };
+  auto checkDepthwise = [&](const std::vector<Axis> &axes, int64_t batch,
+                            int64_t channels) {
+    Case c = {axes, batch, channels, channels, channels};
+    c.gap = 4 * draw(0, 1);
+    DType dtype = batch % 2 ? DType::F16 : DType::BF16;
+    for (auto part : {Input, Kernel, Output}) {
+      if (part == Input && axes[0].stride == 1)
+        continue;
+      SCOPED_TRACE(testing::Message()
+                   << "part " << int{part} << ", " << axes[0].kernel
+                   << " taps, stride " << axes[0].stride << ", " << channels);
+      LibraryCalls calls(GetParam());
+      calls.add(describe(calls, c, dtype, part));
+      calls.expectSameAsReference(1e-2);
+      EXPECT_THAT(calls.getProfileNames(), HasSubstr("depthwise"));
+    }
+  };
+  for (int64_t taps : {3, 5, 7}) {
+    for (int64_t stride : {1, 2}) {
+      auto drawAxis = [&](int64_t longest) -> Axis {
+        int64_t pad = draw(0, taps - 1), endPad = draw(0, taps - 1);
+        int64_t input =
+            draw(std::max<int64_t>(taps - pad - endPad, 1), longest);
+        int64_t output = (pad + input + endPad - taps) / stride + 1;
+        return {input, taps, output, stride, 1, pad};
+      };
+      // The last has slices of unequal sizes.
+      for (auto [batch, channels, longest] :
+           {std::array{1, 4, 7}, {2, 12, 30}, {3, 140, 8}})
+        checkDepthwise({drawAxis(longest), drawAxis(longest)}, batch, channels);
+    }
+  }
+  // Each crew has several tasks.
+  checkDepthwise({{2, 3, 2}, {5, 3, 5}}, 150, 1028);
+  checkDepthwise({{2, 3, 1, 2}, {5, 3, 3, 2}}, 150, 1028);
+}
+
 TEST_P(ConvolutionTest, WinogradTakesOddSizesAndAnyPads) {
   if (GetParam() != Target::Cpu)
     GTEST_SKIP() << "it is the CPU's algorithm";

@@ -1,10 +1,13 @@
 #include "Recognize/LibraryAttention.h"
+#include "headwater/Dialect/Graph/Builder.h"
 #include "headwater/Dialect/Graph/Model.h"
 
 #include "llvm/ADT/SetVector.h"
 
 using namespace mlir;
 using namespace headwater::graph;
+
+static constexpr int64_t kAlignment = 8, kMaxUnequalHeadSize = 128;
 
 static bool hasHugeElement(ConstantOp constant) {
   return llvm::any_of(
@@ -40,17 +43,46 @@ bool headwater::graph::mayHide(Value addend) {
   return false;
 }
 
+void headwater::graph::padHeads(AttentionOp op) {
+  auto getPadded = [](Value array) {
+    Shape shape(shapeOf(array));
+    shape.back() = ceilDiv(shape.back(), kAlignment) * kAlignment;
+    return shape;
+  };
+  if (elementTypeOf(op.getQuery()).isF64())
+    return;
+  for (Value operand : {op.getQuery(), op.getValue()})
+    if (getPadded(operand).back().getConstant().value_or(INT64_MAX) >
+        kMaxUnequalHeadSize)
+      return;
+
+  GraphBuilder b(op);
+  for (OpOperand *use :
+       {&op.getQueryMutable(), &op.getKeyMutable(), &op.getValueMutable()})
+    if (Shape shape = getPadded(use->get());
+        shapeOf(use->get()) != ArrayRef(shape))
+      use->set(b.pad(use->get(), shape, Shape(shape.size(), 0)));
+
+  Value result = op.getResult();
+  Extent size = shapeOf(result).back();
+  result.setType(typeOf(result).withShape(getPadded(result)));
+  if (shapeOf(result).back() == size)
+    return;
+  b.setInsertionPointAfter(op);
+  Value cut = b.sliceAxis(result, rankOf(result) - 1, 0, size);
+  result.replaceAllUsesExcept(cut, cut.getDefiningOp());
+}
+
 std::optional<StringRef>
 headwater::graph::findLibraryObstacle(Value query, Value value,
                                       int64_t maxHeadSize) {
-  constexpr int64_t alignment = 8, maxUnequalHeadSize = 128;
   if (elementTypeOf(query).isF64())
     return "it is in float64";
   if (shapeOf(query)[3] != shapeOf(value)[3])
-    maxHeadSize = std::min(maxHeadSize, maxUnequalHeadSize);
+    maxHeadSize = std::min(maxHeadSize, kMaxUnequalHeadSize);
   for (Value operand : {query, value}) {
     std::optional<int64_t> size = shapeOf(operand)[3].getConstant();
-    if (!size || *size == 0 || *size % alignment != 0)
+    if (!size || *size == 0 || *size % kAlignment != 0)
       return "its head size is not a fixed multiple of 8";
     if (*size > maxHeadSize)
       return "its heads are too large";

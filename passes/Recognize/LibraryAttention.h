@@ -21,6 +21,10 @@ std::optional<llvm::StringRef> findLibraryObstacle(mlir::Value query,
                                                    mlir::Value value,
                                                    int64_t maxHeadSize = 256);
 
+/// Pads heads with zeros to the next size that every card's library takes, if
+/// there is one.
+void padHeads(AttentionOp op);
+
 } // namespace headwater::graph
 
 #endif // HEADWATER_PASSES_RECOGNIZE_LIBRARYATTENTION_H

@@ -52,6 +52,12 @@ struct Addend {
   size_t masksBefore;
 };
 
+/// scores *= term, or scores /= term, where the term is the same for all keys.
+struct Temperature {
+  Placed term;
+  bool divides;
+};
+
 /// scores = (condition == shows) ? scores : maskValue
 struct Mask {
   Placed condition;
@@ -62,6 +68,7 @@ struct Mask {
 struct Scores {
   Placed product;
   double scale = 1;
+  SmallVector<Temperature, 1> temperatures = {};
   SmallVector<Addend, 2> addends = {};
   SmallVector<Mask, 2> masks = {};
   double maskValue = 0;
@@ -103,6 +110,8 @@ private:
   }
   std::optional<Scores> matchFloor(MaxOp op, const Layout &layout,
                                    unsigned &budget);
+  std::optional<Scores> matchTemperature(Operation *op, const Layout &layout,
+                                         unsigned &budget);
   std::optional<Scores> matchSum(Operation *op, const Layout &layout,
                                  unsigned &budget);
   std::optional<Scores> matchMasking(WhereOp op, const Layout &layout,
@@ -111,6 +120,7 @@ private:
   bool matchValue();
   Placed climbOperand(Placed placed, bool takesScale);
   bool assignRoles();
+  Array buildQuery(GraphBuilder &b);
   std::pair<Value, Value> buildBiasAndMask(GraphBuilder &b);
 
   bool isShared(ArrayRef<unsigned> factors) const {
@@ -157,6 +167,8 @@ std::optional<Scores> Matcher::matchScores(const Placed &placed,
       found->multiply(scaled->factor);
     return found;
   }
+  if (isa<MulOp, DivOp>(op))
+    return matchTemperature(op, placed.layout, budget);
   if (isa<TransposeOp>(op) || getReshaped(placed.value))
     if (std::optional<Placed> input = space.stepUp(placed))
       return matchScores(*input, budget);
@@ -174,6 +186,24 @@ std::optional<Scores> Matcher::matchFloor(MaxOp op, const Layout &layout,
     return std::nullopt;
   found->floor = floor;
   return found;
+}
+
+/// It will scale the queries, so no bias or mask may come before it.
+std::optional<Scores> Matcher::matchTemperature(Operation *op,
+                                                const Layout &layout,
+                                                unsigned &budget) {
+  bool divides = isa<DivOp>(op);
+  for (unsigned side = 0; side < (divides ? 1 : 2); ++side) {
+    Placed term = space.climb({op->getOperand(1 - side), layout});
+    if (space.hasAny(term, keys))
+      continue;
+    auto found = matchUnfloored({op->getOperand(side), layout}, budget);
+    if (!found || !found->addends.empty() || !found->masks.empty())
+      return std::nullopt;
+    found->temperatures.push_back({term, divides});
+    return found;
+  }
+  return std::nullopt;
 }
 
 std::optional<Scores> Matcher::matchSum(Operation *op, const Layout &layout,
@@ -348,6 +378,18 @@ bool Matcher::assignRoles() {
 // Rewriting
 //===----------------------------------------------------------------------===//
 
+Array Matcher::buildQuery(GraphBuilder &b) {
+  const Layout layout = {batch, queries, heads, elements};
+  Array scaled = space.arrange(b, query, layout);
+  for (const auto &[term, divides] : scores.temperatures) {
+    Type type = getWider(elementTypeOf(scaled), elementTypeOf(term.value));
+    Array factor = b.cast(space.arrange(b, term, layout), type);
+    scaled = b.cast(scaled, type);
+    scaled = divides ? scaled / factor : scaled * factor;
+  }
+  return scaled;
+}
+
 std::pair<Value, Value> Matcher::buildBiasAndMask(GraphBuilder &b) {
   // A later addend that may hide too makes a masked score even lower than
   // `maskValue`. Such a score goes through the bias, where it is absorbed.
@@ -403,7 +445,7 @@ void Matcher::rewrite() {
   auto getOperand = [&](const Placed &placed, const Layout &layout) {
     return b.cast(space.arrange(b, placed, layout), type);
   };
-  Value q = getOperand(query, {batch, queries, heads, elements});
+  Value q = b.cast(buildQuery(b), type);
   Value k = getOperand(key, {batch, keys, keyHeads, elements});
   Value v = getOperand(value, {batch, keys, keyHeads, valueElements});
   auto [bias, mask] = buildBiasAndMask(b);

@@ -218,6 +218,7 @@ public:
 
   /// Gives the reason if `op` stays as it is.
   std::optional<StringRef> rewrite(AttentionOp op) {
+    padHeads(op);
     if (auto obstacle = findLibraryObstacle(op.getQuery(), op.getValue()))
       return obstacle;
     if (op.getMask() && !(*op.getMaskValue() <= kHidden))

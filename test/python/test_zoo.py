@@ -48,14 +48,17 @@ def assert_step_was_the_gradient(before, after, expected, tolerance):
     assert_identical({name: after[name] for name in untrained}, {name: before[name] for name in untrained})
 
 
-def get_autocast_gradients(build, weights, inputs):
+def run_under_autocast(build, weights, inputs):
+    """Gives the loss and the gradients."""
     import torch
 
     model, _ = build()
     model.train().load_state_dict({name: torch.tensor(value) for name, value in weights.items()}, strict=False)
     with torch.autocast("cpu", torch.bfloat16):
-        model(*(torch.tensor(value) for value in np.load(inputs).values())).backward()
-    return {name: weight.grad.numpy() for name, weight in model.named_parameters() if weight.grad is not None}
+        loss = model(*(torch.tensor(value) for value in np.load(inputs).values()))
+    loss.backward()
+    gradients = {name: weight.grad.numpy() for name, weight in model.named_parameters() if weight.grad is not None}
+    return loss.item(), gradients
 
 
 def assert_step_was_near_the_gradient(folder, after, build=None):
@@ -68,7 +71,7 @@ def assert_step_was_near_the_gradient(folder, after, build=None):
 
     allowed = 1e-3 * get_error(dict.fromkeys(exact, 0))
     if build:
-        allowed = 1.5 * get_error(get_autocast_gradients(build, before, folder / "inputs.npz"))
+        allowed = 1.5 * get_error(run_under_autocast(build, before, folder / "inputs.npz")[1])
     assert get_error({weight: before[weight] - after[weight] for weight in exact}) <= allowed
 
 

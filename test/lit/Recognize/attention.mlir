@@ -136,3 +136,38 @@ func.func @probabilities_that_are_needed_anyway(%x: !tokens) -> (!tokens, !score
   %2 = graph.matmul "bhqk,bkhd->bqhd" %1, %x : !scores, !tokens -> !tokens
   return %2, %1 : !tokens, !scores
 }
+
+// CHECK-LABEL: func @a_scale_of_each_head_goes_to_the_queries
+// CHECK:      %[[SCALED:.*]] = graph.mul %arg0, %{{.*}} : <f32[b, s, 4, 8]>
+// CHECK-NEXT: graph.attention %[[SCALED]], %arg0, %arg0
+func.func @a_scale_of_each_head_goes_to_the_queries(%x: !tokens, %scale: !graph.array<f32[4]>) -> !tokens {
+  %scales = graph.broadcast %scale [1] : <f32[4]> -> !scores
+  %0 = graph.matmul "bqhd,bkhd->bhqk" %x, %x : !tokens, !tokens -> !scores
+  %1 = graph.mul %scales, %0 : !scores
+  %2 = graph.softmax %1 axis 3 : !scores
+  %3 = graph.matmul "bhqk,bkhd->bqhd" %2, %x : !scores, !tokens -> !tokens
+  return %3 : !tokens
+}
+
+// CHECK-LABEL: func @a_scale_of_each_key_does_not
+// CHECK-NOT: graph.attention
+func.func @a_scale_of_each_key_does_not(%x: !tokens, %scale: !graph.array<f32[s]>) -> !tokens {
+  %scales = graph.broadcast %scale [3] : <f32[s]> -> !scores
+  %0 = graph.matmul "bqhd,bkhd->bhqk" %x, %x : !tokens, !tokens -> !scores
+  %1 = graph.div %0, %scales : !scores
+  %2 = graph.softmax %1 axis 3 : !scores
+  %3 = graph.matmul "bhqk,bkhd->bqhd" %2, %x : !scores, !tokens -> !tokens
+  return %3 : !tokens
+}
+
+// CHECK-LABEL: func @nor_does_one_that_scales_a_bias_too
+// CHECK-NOT: graph.attention
+func.func @nor_does_one_that_scales_a_bias_too(%x: !tokens, %bias: !scores, %scale: !graph.array<f32[4]>) -> !tokens {
+  %scales = graph.broadcast %scale [1] : <f32[4]> -> !scores
+  %0 = graph.matmul "bqhd,bkhd->bhqk" %x, %x : !tokens, !tokens -> !scores
+  %1 = graph.add %0, %bias : !scores
+  %2 = graph.mul %1, %scales : !scores
+  %3 = graph.softmax %2 axis 3 : !scores
+  %4 = graph.matmul "bhqk,bkhd->bqhd" %3, %x : !scores, !tokens -> !tokens
+  return %4 : !tokens
+}

@@ -2,5 +2,6 @@ headwater_stage(
   CallConvolutions.cpp
   CallLibraries.cpp
   MatchGelu.cpp
+  SplitQueries.cpp
   StridedView.cpp
 )

@@ -1,4 +1,5 @@
 #include "MatchGelu.h"
+#include "SplitQueries.h"
 #include "StridedView.h"
 
 #include "headwater/Dialect/Graph/Loop.h"
@@ -365,6 +366,8 @@ struct CallLibraries : headwater::impl::CallLibrariesPassBase<CallLibraries> {
       }
       if (failed(checkRunnable(function)))
         return signalPassFailure();
+      if (gpu)
+        llvm::for_each(function.getOps<AttentionGradOp>(), splitQueries);
       for (Operation *op : llvm::map_to_vector(
                function.front(), [](Operation &op) { return &op; }))
         lower(op);

@@ -22,6 +22,7 @@ def CallLibrariesPass : Pass<"call-libraries", "mlir::ModuleOp"> {
 
     An operand is copied only if no strides describe it. Products of integers
     and of f64 stay, and become kernels. Opaque nodes are reported, all at once.
+    On a GPU, the gradient of an attention with few keys takes runs of queries.
   }];
   let options = [
     Option<"gpu", "gpu", "bool", "true", "Whether the libraries are NVIDIA's">,

@@ -1,0 +1,90 @@
+"""Attention that a GPU's libraries take only once it is rewritten."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from test_convolutions import TOLERANCES, check_step
+from torch import nn
+
+
+class Attention(nn.Module):
+    """Only every `reduction`th position gives a key."""
+
+    def __init__(self, width, heads, size, value_size, reduction=1, temperature=None):
+        super().__init__()
+        self.heads, self.reduction, self.temperature = heads, reduction, temperature
+        self.query, self.key = nn.Linear(width, heads * size), nn.Linear(width, heads * size, bias=False)
+        self.value, self.output = nn.Linear(width, heads * value_size), nn.Linear(heads * value_size, width)
+        self.scale = nn.Parameter(torch.linspace(0.5, 1.5, heads).reshape(heads, 1, 1))
+
+    def forward(self, x):
+        def split(rows):
+            return rows.unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+        few = x[:, :: self.reduction]
+        query, key, value = split(self.query(x)), split(self.key(few)), split(self.value(few))
+        if self.temperature:
+            query, key = F.normalize(query, dim=-1), F.normalize(key, dim=-1)
+        scores = query @ key.transpose(2, 3)
+        scores = self.temperature(scores, self.scale, x) if self.temperature else scores / 4
+        return self.output((scores.softmax(-1) @ value).transpose(1, 2).flatten(2))
+
+
+#: The positions, and the arguments of the layer.
+LAYERS = {
+    "odd_heads": (20, (24, 3, 12, 5)),
+    "few_keys": (768, (16, 2, 8, 16, 24)),
+    "learned_temperature": (90, (32, 3, 32, 32, 1, lambda scores, scale, x: scale.exp() * scores)),
+    "temperature_of_each_query": (20, (16, 2, 8, 8, 1, lambda s, scale, x: s / (scale + x[:, None, :, :1] ** 2))),
+}
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("name", LAYERS)
+def test_step_matches_pytorch(headwater, device, name, precision):
+    torch.manual_seed(0)
+    positions, arguments = LAYERS[name]
+    x = torch.randn(3, positions, arguments[0])
+    flags = ["--precision", precision]
+    check_step(headwater, [Attention(*arguments)], x, TOLERANCES[precision], *flags)
+    if device != "cpu" and precision == "bf16":
+        runs = 3 if name == "few_keys" else 1
+        (call,) = [name for name in list_calls(headwater, *flags) if "attention backward" in name]
+        assert f"queries={positions // runs} " in call and "fallback" not in call
+
+
+def list_calls(headwater, *flags):
+    arguments = ["model.onnx", "--data", "data.npz", "--device", headwater.device, "--json", "--profile"]
+    report = headwater("inspect", *arguments, *flags).stdout
+    return [command["name"] for command in json.loads(report)["profile"]["commands"]]
+
+
+@pytest.mark.parametrize("head_size, flags", [(16, ["--deterministic"]), (72, [])])
+def test_a_classifiers_one_query_is_kept_from_cudnn(headwater, device, head_size, flags):
+    """With dropout, its gradients there do not fit its result."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 2 * head_size, "num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 50}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(num_hidden_layers=2, **sizes))
+    mask = torch.arange(12) < torch.tensor([[4], [12], [7]])
+    data = {"input_ids": torch.randint(50, (3, 12)), "attention_mask": mask.long()}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model.train(),
+            tuple(data.values()),
+            "model.onnx",
+            input_names=list(data),
+            dynamic_axes={name: {0: "batch", 1: "sequence"} for name in data},
+            dynamo=False,
+            training=torch.onnx.TrainingMode.TRAINING,
+            do_constant_folding=False,
+        )
+    np.savez("data.npz", **data, labels=np.array([0, 1, 1]))
+    calls = list_calls(headwater, "--loss", "cross-entropy", "--precision", "bf16", "--dropout", "--check", *flags)
+    attention = [call for call in calls if "attention" in call]
+    assert len(attention) == (0 if device == "cpu" else 2)
+    assert not any("queries=1 " in call for call in attention)

@@ -4,4 +4,5 @@ headwater_stage(
   FoldNorms.cpp
   MultiplyPatches.cpp
   PadConvolutions.cpp
+  Transposes.cpp
 )

@@ -148,6 +148,21 @@ static DenseSet<Operation *> findFeeders(ArrayRef<Operation *> ops) {
   return feeders;
 }
 
+/// Whether `op` is a feeder, or one transposes the same elements once they are
+/// rounded. A residual sum reads them unrounded.
+static bool feedsElements(TransposeOp op,
+                          const DenseSet<Operation *> &feeders) {
+  auto isAlike = [&](Operation *other) {
+    auto transpose = dyn_cast<TransposeOp>(other);
+    return transpose && feeders.contains(other) &&
+           transpose.getPermutation() == op.getPermutation();
+  };
+  return llvm::any_of(op.getInput().getUsers(), [&](Operation *user) {
+    return isa<CastOp>(user) ? llvm::any_of(user->getUsers(), isAlike)
+                             : isAlike(user);
+  });
+}
+
 namespace {
 class Mover {
 public:
@@ -184,6 +199,18 @@ Value Mover::getStored(GraphBuilder &b, Value value, const Cut &cut) {
   if (Operation *mask = value.getDefiningOp<RandomMaskOp>();
       mask && value.hasOneUse())
     return cloneWith(b, mask, {}, typeOf(value).withShape(shape));
+
+  // A product of broadcasts has no order of its own.
+  if (Operation *op = value.getDefiningOp();
+      op && op->hasTrait<Pointwise>() && value.hasOneUse() &&
+      llvm::all_of(op->getOperands(), [](Value operand) {
+        return operand.getDefiningOp<BroadcastOp>();
+      })) {
+    auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+      return getStored(b, operand, cut);
+    });
+    return cloneWith(b, op, operands, typeOf(value).withShape(shape));
+  }
 
   // Where the model has a transpose of its own, the two should meet.
   Value source = value;
@@ -232,7 +259,7 @@ void Mover::visitConvolution(Operation *op) {
 /// such a transpose from its opposite.
 void Mover::visitTranspose(TransposeOp op) {
   ArrayRef<int64_t> order = op.getPermutation();
-  if (!feeders.contains(op) || order.size() < 3 ||
+  if (!feedsElements(op, feeders) || order.size() < 3 ||
       order != ArrayRef(getChannelsFirstOrder(rankOf(op))))
     return;
   ArrayRef<Extent> shape = shapeOf(op);
@@ -289,6 +316,7 @@ struct ChannelsLast : headwater::impl::ChannelsLastPassBase<ChannelsLast> {
     for (Operation *op : ops)
       mover.visit(op);
     eraseDeadOps(getOperation());
+    composeTransposes(getOperation());
   }
 };
 } // namespace

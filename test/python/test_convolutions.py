@@ -52,6 +52,18 @@ def over_channels(layer):
     return Apply(lambda x, inner: inner(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), layer)
 
 
+def through_patches(x, norm):
+    """Each place in a patch of 2 x 2 makes a sequence."""
+    n, c, h, w = x.shape
+    tokens = x.reshape(n * c * h // 2, 2, w // 2, 2).transpose(1, 2).reshape(n, c, -1, 4).transpose(1, 3)
+    tokens = norm(tokens).transpose(1, 3).reshape(n * c * h // 2, w // 2, 2, 2)
+    return tokens.transpose(1, 2).reshape(n, c, h, w)
+
+
+def gated(x, gate):
+    return torch.tanh(x) + x.mean((2, 3), keepdim=True) * gate(x)
+
+
 #: The shape of an input, and the layers. Activations are smooth, so that bf16 flips no gradient.
 NETS = {
     "one_axis": (
@@ -90,6 +102,21 @@ NETS = {
             residual(nn.Conv2d(24, 24, (3, 5), 1, (2, 2), (2, 1), groups=24), over_channels(nn.Linear(24, 24))),
             *(nn.Conv2d(24, 24, (4, 2), 1, (1, 0), groups=24), nn.Conv2d(24, 24, 3, 2, 3, groups=24)),
         ],
+    ),
+    "square_depthwise": (
+        (3, 3, 29, 26),
+        lambda: [
+            *(conv(3, 24), conv(24, 24, 7, groups=24), conv(24, 24, 5, stride=2, groups=24), nn.Tanh()),
+            *(conv(24, 24, groups=24), conv(24, 24, stride=2, groups=24), conv(24, 24, 5, groups=24)),
+        ],
+    ),
+    "norms_of_whole_images": (
+        (2, 3, 24, 22),
+        lambda: [conv(3, 40), nn.GroupNorm(1, 40), nn.Tanh(), conv(40, 32), nn.LayerNorm((32, 24, 22)), conv(32, 4)],
+    ),
+    "patches_as_tokens": (
+        (3, 3, 8, 12),
+        lambda: [conv(3, 16, 1), Apply(through_patches, nn.LayerNorm(16)), conv(16, 8), Apply(gated, conv(8, 1))],
     ),
     "long_grouped_kernels": (
         (2, 16, 70),

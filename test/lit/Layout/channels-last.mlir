@@ -76,3 +76,47 @@ func.func @tokens_stay_as_the_model_has_them(%x: !image, %w: !kernel) -> !graph.
   %3 = graph.exp %2 : <f32[n, 36, 8]>
   return %3 : !graph.array<f32[n, 36, 8]>
 }
+
+// CHECK-LABEL: func @patches_keep_their_channels_last
+// CHECK:       plan.convolution
+// CHECK-NEXT:  graph.reshape
+// CHECK-NEXT:  graph.transpose %{{.*}} [0, 2, 4, 1, 3, 5] : <f32[n, 3, 2, 3, 2, 8]>
+// CHECK-NEXT:  graph.reshape
+// CHECK-NEXT:  return
+func.func @patches_keep_their_channels_last(%x: !image, %w: !kernel) -> !graph.array<f32[n, 4, 9, 8]> {
+  %0 = graph.conv %x, %w strides [1, 1] dilations [1, 1] pads [1, 1] groups 1 : (!image, !kernel) -> !image
+  %1 = graph.reshape %0 : !image -> <f32[24 * n, 2, 3, 2]>
+  %2 = graph.transpose %1 [0, 2, 1, 3] : <f32[24 * n, 2, 3, 2]> -> <f32[24 * n, 3, 2, 2]>
+  %3 = graph.reshape %2 : <f32[24 * n, 3, 2, 2]> -> <f32[n, 8, 9, 4]>
+  %4 = graph.transpose %3 [0, 3, 2, 1] : <f32[n, 8, 9, 4]> -> <f32[n, 4, 9, 8]>
+  return %4 : !graph.array<f32[n, 4, 9, 8]>
+}
+
+// CHECK-LABEL: func @a_product_of_broadcasts_takes_any_order
+// CHECK:       graph.mul {{.*}} : <f32[n, 6, 6, 8]>
+// CHECK-NEXT:  graph.add
+func.func @a_product_of_broadcasts_takes_any_order(%x: !image, %w: !kernel, %a: !graph.array<f32[n, 8]>, %b: !graph.array<f32[n, 6, 6]>) -> !image {
+  %0 = graph.conv %x, %w strides [1, 1] dilations [1, 1] pads [1, 1] groups 1 : (!image, !kernel) -> !image
+  %1 = graph.broadcast %a [0, 1] : <f32[n, 8]> -> !image
+  %2 = graph.broadcast %b [0, 2, 3] : <f32[n, 6, 6]> -> !image
+  %3 = graph.mul %1, %2 : !image
+  %4 = graph.add %0, %3 : !image
+  return %4 : !image
+}
+
+!last = !graph.array<f32[n, 6, 6, 8]>
+!rounded = !graph.array<bf16[n, 8, 6, 6]>
+
+// CHECK-LABEL: func @a_residual_follows_its_rounded_copy
+// CHECK:       graph.add %arg0, %{{.*}} : <f32[n, 6, 6, 8]>
+// CHECK-NEXT:  return
+func.func @a_residual_follows_its_rounded_copy(%x: !last, %y: !last, %w: !graph.array<bf16[8, 8, 3, 3]>) -> (!rounded, !last) {
+  %0 = graph.transpose %x [0, 3, 1, 2] : !last -> !image
+  %1 = graph.cast %x : !last -> <bf16[n, 6, 6, 8]>
+  %2 = graph.transpose %1 [0, 3, 1, 2] : <bf16[n, 6, 6, 8]> -> !rounded
+  %3 = graph.conv %2, %w strides [1, 1] dilations [1, 1] pads [1, 1] groups 1 : (!rounded, !graph.array<bf16[8, 8, 3, 3]>) -> !rounded
+  %4 = graph.transpose %y [0, 3, 1, 2] : !last -> !image
+  %5 = graph.add %0, %4 : !image
+  %6 = graph.transpose %5 [0, 2, 3, 1] : !image -> !last
+  return %3, %6 : !rounded, !last
+}

@@ -130,6 +130,14 @@ static SetVector<Value> findTerms(Value value) {
   return terms;
 }
 
+/// Whether it takes arithmetic on arrays to get the elements of `value`.
+static bool isComputed(Value value) {
+  Operation *op = value.getDefiningOp();
+  while (isa_and_present<ReshapeOp, TransposeOp, SliceOp, CastOp>(op))
+    op = op->getOperand(0).getDefiningOp();
+  return op && op->hasTrait<Pointwise>() && op->getNumOperands() > 1;
+}
+
 /// The sum over rows that `user` takes of `op`, perhaps after a cast.
 static ReduceOp getColumnSum(ConcatOp op, Operation *user) {
   if (isa<CastOp>(user) && user->hasOneUse())
@@ -145,9 +153,10 @@ static bool needsMemory(Operation *user) {
 }
 
 /// A thread computes the same element of all pieces, as of the two gradients of
-/// a gated activation. In a concat, each would compute their terms again.
+/// a gated activation. In a concat, each would compute their terms again; and
+/// where a warp spans several pieces, all of those.
 static void shareTerms(ConcatOp op) {
-  constexpr double longRun = 64, manyElements = 1 << 14;
+  constexpr double longRun = 64, elementsOfWarp = 256, manyElements = 1 << 14;
   Value first = op.getInputs().front();
   SetVector<Value> terms = findTerms(first);
   auto isAlike = [&](Value piece) {
@@ -155,13 +164,18 @@ static void shareTerms(ConcatOp op) {
            llvm::any_of(findTerms(piece),
                         [&](Value term) { return terms.contains(term); });
   };
-  if (product(shapeOf(first).drop_front(op.getAxis())).estimate() < longRun ||
-      countOf(first).estimate() < manyElements ||
-      !llvm::all_of(op.getInputs(), isAlike) ||
+  double run = product(shapeOf(first).drop_front(op.getAxis())).estimate();
+  bool divergesInWarp = run < elementsOfWarp &&
+                        llvm::all_equal(op.getInputs().getTypes()) &&
+                        llvm::count_if(op.getInputs(), isComputed) > 1;
+  if (run < longRun || countOf(first).estimate() < manyElements ||
+      !(divergesInWarp || llvm::all_of(op.getInputs(), isAlike)) ||
       llvm::none_of(op->getUsers(), needsMemory) ||
-      !llvm::all_of(op->getUsers(), [&](Operation *user) {
-        return needsMemory(user) || getColumnSum(op, user);
-      }))
+      !llvm::all_of(
+          op->getUsers(),
+          [&](Operation *user) {
+            return needsMemory(user) || getColumnSum(op, user);
+          }))
     return;
 
   for (Operation *user : llvm::to_vector(op->getUsers())) {

@@ -237,11 +237,41 @@ static void sumAlignedRows(ReduceOp op) {
   replace(op, b.reshape(b.cast(sums, elementTypeOf(op)), shapeOf(op)));
 }
 
+/// reduce(x: [n, m], [1]) -> reduce(reduce(x as [n, m / w, w], [1]), [1]), for
+/// a few very long rows, as a norm of whole images has. Each would otherwise
+/// have one block of a GPU.
+static void shareLongRows(ReduceOp op) {
+  // A single axis may be a vocabulary, whose rows tend to be many.
+  double longRow = op.getAxes().size() > 1 ? 1 << 14 : 1 << 19;
+  constexpr int64_t narrowest = 32, widest = 1024;
+  Extent rows = countOf(op), length = getLength(op);
+  if (!isTrailing(op) || rows == 1 || op.getKind() == Reduction::LogSumExp ||
+      rows.estimate() > 2 * plan::kProcessors || length.estimate() < longRow)
+    return;
+  // The last axis is best, since other sums may be over all but that.
+  Extent width = shapeOf(op.getInput()).back();
+  if (!isProvablyAtMost(narrowest, width) || !isProvablyAtMost(width, widest)) {
+    int64_t power = widest;
+    while (power >= narrowest && !plan::divides(power, length))
+      power /= 2;
+    if (power < narrowest)
+      return;
+    width = power;
+  }
+  GraphBuilder b(op);
+  Value folded = b.reshape(widen(b, op.getInput()),
+                           {rows, floorDiv(length, width), width});
+  Value totals = b.reduce(op.getKind(), b.reduce(op.getKind(), folded, 1), 1);
+  replace(op, b.reshape(b.cast(totals, elementTypeOf(op)), shapeOf(op)));
+}
+
 void fuse::splitReductions(Block &body, const Options &options) {
   forEach<ReduceOp>(body, reduceAsStored);
   forEach<ReduceOp>(body, sumOverSamplesLast);
-  if (options.gpu)
+  if (options.gpu) {
     forEach<ReduceOp>(body, sumAlignedRows);
+    forEach<ReduceOp>(body, shareLongRows);
+  }
   Splitter splitter(body, options);
   forEach<ReduceOp>(body, [&](ReduceOp op) { splitter.split(op); });
 }

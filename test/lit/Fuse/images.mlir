@@ -86,3 +86,17 @@ func.func @whole_rows_need_a_part_for_each_processor(%x: !graph.array<f32[8192, 
   %1 = graph.reduce sum %x [1] : <f32[8192, 3072]> -> <f32[8192]>
   return %0, %1 : !graph.array<f32[3072]>, !graph.array<f32[8192]>
 }
+
+// CHECK-LABEL: func @blocks_share_the_sum_of_a_whole_image
+// CHECK:       plan.partial_reduce sum %{{.*}} {axis = 1
+func.func @blocks_share_the_sum_of_a_whole_image(%x: !image) -> !graph.array<f32[n]> {
+  %0 = graph.reduce sum %x [1, 2] : !image -> <f32[n]>
+  return %0 : !graph.array<f32[n]>
+}
+
+// CHECK-LABEL: func @but_not_that_of_each_of_many
+// CHECK-NOT:   plan.partial_reduce
+func.func @but_not_that_of_each_of_many(%x: !graph.array<f32[n, 8, 1024, 320]>) -> !graph.array<f32[n, 8]> {
+  %0 = graph.reduce sum %x [2, 3] : <f32[n, 8, 1024, 320]> -> <f32[n, 8]>
+  return %0 : !graph.array<f32[n, 8]>
+}

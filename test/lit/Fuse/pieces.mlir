@@ -43,3 +43,16 @@ func.func @a_copy_that_no_update_computes_is_read_transposed(%w: !kernel {graph.
   %1 = graph.transpose %0 [0, 2, 1] : <bf16[4, 8, 3]> -> !moved
   return %1 : !moved
 }
+
+!narrow = !graph.array<bf16[n, 8, 96]>
+
+// CHECK-LABEL: func @narrow_pieces_are_computed_apart
+// CHECK-COUNT-2: plan.place
+// CHECK:       plan.join
+func.func @narrow_pieces_are_computed_apart(%x: !narrow {graph.name = "x"}, %y: !narrow {graph.name = "y"})
+    -> (!graph.array<bf16[n, 8, 192]> {graph.name = "z"}) {
+  %0 = graph.mul %x, %x : !narrow
+  %1 = graph.add %y, %y : !narrow
+  %2 = graph.concat %0, %1 axis 2 : !narrow, !narrow -> <bf16[n, 8, 192]>
+  return %2 : !graph.array<bf16[n, 8, 192]>
+}

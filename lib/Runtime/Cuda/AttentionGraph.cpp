@@ -126,6 +126,18 @@ std::string_view headwater::cuda::findObstacle(const BoundAttention &op) {
   return "";
 }
 
+/// At these sizes cuDNN's backward pass does not mask what lies beyond the end
+/// of a tile, unless it is given lengths. A row whose scores are all below -88
+/// then makes gradients NaN.
+static bool needsLengths(const BoundAttention &op) {
+  constexpr int64_t tile = 128;
+  bool isHidden = op.causal && op.queryLength <= op.keyLength;
+  // Dropout's masks must be those of the same graph in both passes.
+  return (op.isBackward() || op.dropoutRatio > 0) &&
+         (op.queryLength == 1 ||
+          (op.keyLength % tile == tile / 2 && !isHidden));
+}
+
 CudnnAttention headwater::cuda::describeForCudnn(const BoundAttention &op,
                                                  bool deterministic) {
   CudnnAttention graph{.scale = op.scale,
@@ -147,7 +159,7 @@ CudnnAttention headwater::cuda::describeForCudnn(const BoundAttention &op,
   if (op.biasGrad)
     tensors[BiasGrad] = describeTensor(op.biasGradType, op.biasGrad,
                                        getBiasSizes(op), op.keyLength);
-  if (op.keyLengths || op.isPacked())
+  if (op.keyLengths || op.isPacked() || needsLengths(op))
     tensors[QueryLengths] = tensors[KeyLengths] = {
         CUDNN_DATA_INT32, {op.batch, 1, 1, 1}, {1, 1, 1, 1}};
   if (op.dropoutRatio > 0)

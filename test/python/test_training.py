@@ -210,6 +210,16 @@ def test_the_quickstart_model_learns(headwater, device):
     assert loss < 0.75 * losses[0]
 
 
+@pytest.mark.parametrize("flags", [[], ["--accumulate", 2], ["--eval-data", "data.npz"], ["--precision", "fp16"]])
+@pytest.mark.parametrize("named", [[], ["--of", "cost"]])
+def test_the_only_output_is_the_loss_whatever_its_name(headwater, named, flags):
+    model, data = onnx.load(write_regressor()), regression_data()
+    expected = headwater.train("model.onnx", data, "--batch-size", 4, *flags).weights
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "cost"
+    onnx.save(model, "renamed.onnx")
+    assert_identical(headwater.train("renamed.onnx", data, "--batch-size", 4, *named, *flags).weights, expected)
+
+
 def test_a_deterministic_run_repeats_bit_for_bit(headwater, device):
     """Many rows add to each row of the embedding's gradient, in an order that a GPU does not keep."""
     model, rows = write_classifier(), 2**16 if device == "cuda" else 2**8

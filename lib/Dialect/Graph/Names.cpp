@@ -33,6 +33,15 @@ FailureOr<Model::Result> headwater::graph::findOutput(Model model,
                                                       StringRef name) {
   SmallVector<Model::Result> outputs = model.getResults();
   llvm::erase_if(outputs, [](auto &result) { return !result.updates.empty(); });
+  // The only output stays so once gradients stand beside it.
+  if (name.empty() && outputs.size() > 1) {
+    llvm::StringSet<> gradients;
+    for (BlockArgument argument : model.getArguments())
+      gradients.insert(getName(argument) + kGradientSuffix.str());
+    llvm::erase_if(outputs, [&](const Model::Result &result) {
+      return gradients.contains(result.name);
+    });
+  }
   SmallVector<std::string> names;
   for (Model::Result &output : outputs) {
     if (output.name == (name.empty() ? "loss" : name) ||

@@ -1,5 +1,6 @@
 headwater_stage(
   AccumulateGradients.cpp
   AddOptimizer.cpp
+  CompactGradients.cpp
   KeepWorkingCopies.cpp
 )

@@ -32,6 +32,18 @@ def AddOptimizerPass : Pass<"add-optimizer", "mlir::ModuleOp"> {
   ];
 }
 
+def CompactGradientsPass : Pass<"compact-gradients", "mlir::ModuleOp"> {
+  let summary = "Keeps only the rows of an embedding's gradient that are not 0";
+  let description = [{
+        scatter_add(zeros[words, n], ids, u)
+          ->  gather(scatter_add(zeros[count(ids), n], places[ids], u), places)
+
+    The update reads the gather, and the norm just the rows. That spares
+    clearing a whole table and reading it twice. A gradient that is summed over
+    ranks or batches, or with that of a tied projection, stays as it is.
+  }];
+}
+
 def KeepWorkingCopiesPass : Pass<"keep-working-copies", "mlir::ModuleOp"> {
   let summary = "Keeps the half-precision form of weights between steps";
   let description = [{

@@ -402,6 +402,11 @@ void KernelBuilder::addAtomically(const Place &place, Reg value) {
       getAddress(place), value.value, LLVM::AtomicOrdering::monotonic);
 }
 
+void KernelBuilder::raiseAtomically(const Place &place, Reg value) {
+  create<LLVM::AtomicRMWOp>(LLVM::AtomicBinOp::max, getAddress(place),
+                            value.value, LLVM::AtomicOrdering::monotonic);
+}
+
 void KernelBuilder::updateAtomically(const Place &place,
                                      function_ref<Reg(Reg)> update) {
   Type type = place.elementType;

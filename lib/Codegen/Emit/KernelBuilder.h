@@ -119,6 +119,8 @@ public:
   void store(const Place &place, Reg value);
   /// Of a scalar of 32 or 64 bits, or of an aligned vector of four float32.
   void addAtomically(const Place &place, Reg value);
+  /// The maximum, of a signed integer of 32 or 64 bits.
+  void raiseAtomically(const Place &place, Reg value);
   void updateAtomically(const Place &place,
                         llvm::function_ref<Reg(Reg)> update);
 

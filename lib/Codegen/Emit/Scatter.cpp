@@ -29,13 +29,16 @@ static void apply(Elements &elements, ScatterOp op, const Update &update) {
     auto combine = [&](Reg old) {
       return emitCombiner(op.getCombiner(), old, update.element);
     };
+    bool isWide = place.elementType.getIntOrFloatBitWidth() >= 32;
     if (op.getCombiner() == Combiner::Assign)
       b.store(place, update.element);
     else if (!elements.machine.isGpu)
       b.store(place, combine(b.load(place)));
-    else if (op.getCombiner() == Combiner::Add &&
-             place.elementType.getIntOrFloatBitWidth() >= 32)
+    else if (op.getCombiner() == Combiner::Add && isWide)
       b.addAtomically(place, update.element);
+    else if (op.getCombiner() == Combiner::Max && isWide &&
+             place.elementType.isSignlessInteger())
+      b.raiseAtomically(place, update.element);
     else
       b.updateAtomically(place, combine);
   });

@@ -132,6 +132,7 @@ std::vector<std::string> headwater::getOptionalPasses() {
           "pad-products",
           "keep-working-copies",
           "chunk-loss",
+          "compact-gradients",
           "fuse",
           "schedule",
           "recompute"};
@@ -147,9 +148,11 @@ void Stages::simplify() {
 }
 
 void Stages::recognize() {
-  for (StringRef pass : {"recognize-norms", "recognize-gelu",
-                         "recognize-cross-entropy", "recognize-attention"})
+  for (StringRef pass :
+       {"recognize-norms", "recognize-gelu", "recognize-cross-entropy"})
     add(pass);
+  add("recognize-attention",
+      llvm::formatv("in-float16={0}", options.precision == Precision::Fp16));
   add("simplify");
 }
 
@@ -378,6 +381,8 @@ void headwater::buildTrainingPipeline(OpPassManager &manager,
   stages.gradients();
   stages.optimizer();
   stages.chunkLoss();
+  if (options.device)
+    stages.add("compact-gradients");
   stages.lower();
 }
 

@@ -241,8 +241,10 @@ static void sumAlignedRows(ReduceOp op) {
 /// a few very long rows, as a norm of whole images has. Each would otherwise
 /// have one block of a GPU.
 static void shareLongRows(ReduceOp op) {
-  // A single axis may be a vocabulary, whose rows tend to be many.
-  double longRow = op.getAxes().size() > 1 ? 1 << 14 : 1 << 19;
+  // Along one axis, as of logits, the rows may well be more than they seem. So
+  // such a row must be too long for the cache, which spares it a second read.
+  constexpr double largeImage = 1 << 14, uncachedRow = 1 << 19;
+  double longRow = op.getAxes().size() > 1 ? largeImage : uncachedRow;
   constexpr int64_t narrowest = 32, widest = 1024;
   Extent rows = countOf(op), length = getLength(op);
   if (!isTrailing(op) || rows == 1 || op.getKind() == Reduction::LogSumExp ||

@@ -13,9 +13,6 @@ Axes getChannelsFirstOrder(int64_t rank);
 Array moveChannelsLast(GraphBuilder &b, mlir::Value value);
 Array moveChannelsFirst(GraphBuilder &b, mlir::Value value);
 
-/// Makes one transpose of each chain that brings the last axis back.
-void composeTransposes(mlir::Operation *root);
-
 /// The elements of an array as three axes, whatever its shape.
 struct Sections {
   Extent outer, middle, inner;

@@ -3,6 +3,7 @@
 // reshape leaves as it is, as that of a group norm must.
 
 #include "Layout/Channels.h"
+#include "Layout/Transposes.h"
 #include "Recognize/Matching.h"
 
 #include "headwater/Dialect/Graph/AxisRule.h"
@@ -148,8 +149,8 @@ static DenseSet<Operation *> findFeeders(ArrayRef<Operation *> ops) {
   return feeders;
 }
 
-/// Whether `op` is a feeder, or one transposes the same elements once they are
-/// rounded. A residual sum reads them unrounded.
+/// Whether `op` is a feeder, or has a twin that is. The twin may read a rounded
+/// copy, while a residual sum reads `op`.
 static bool feedsElements(TransposeOp op,
                           const DenseSet<Operation *> &feeders) {
   auto isAlike = [&](Operation *other) {

@@ -2,7 +2,7 @@
 // that cut an image into patches. Kernels then read whole vectors, and nothing
 // is stored in an order that only holds on the way.
 
-#include "Layout/Channels.h"
+#include "Layout/Transposes.h"
 #include "Recognize/Layout.h"
 #include "Recognize/Matching.h"
 

@@ -1,8 +1,10 @@
 #include "Libraries/SplitQueries.h"
 
 #include "headwater/Dialect/Graph/Builder.h"
+#include "headwater/Dialect/Plan/Locality.h"
 
 using namespace mlir;
+using namespace headwater;
 using namespace headwater::graph;
 
 /// Each run has many more queries than keys, so that the copies cost little.
@@ -16,14 +18,22 @@ static int64_t countRuns(Extent queries, Extent keys) {
   return 1;
 }
 
+/// Whether all queries and all sequences are treated alike.
+static bool isPlain(AttentionGradOp op) {
+  return !op.getBias() && !op.getMask() && !op.getKeep() &&
+         !op.getKeyLengths() && !op.getQueryStarts() && !op.getCausal() &&
+         !op.getAlibiSlopes() && !op.getDropoutStream();
+}
+
 void headwater::graph::splitQueries(AttentionGradOp op) {
-  // With more operands, or these attributes, a query's position matters.
-  constexpr unsigned plainOperands = 6;
+  constexpr int64_t keysOfBlock = 128;
   ArrayRef<Extent> shape = shapeOf(op.getQuery());
   Extent batch = shape[0], heads = shape[2];
-  int64_t runs = countRuns(shape[1], shapeOf(op.getKey())[1]);
-  if (runs == 1 || op->getNumOperands() != plainOperands || op.getCausal() ||
-      op.getAlibiSlopes() || op.getDropoutStream())
+  Extent keys = shapeOf(op.getKey())[1];
+  int64_t runs = countRuns(shape[1], keys);
+  if (runs == 1 || !isPlain(op) ||
+      isProvablyAtMost(plan::kProcessors,
+                       batch * heads * ceilDiv(keys, keysOfBlock)))
     return;
   Extent length = floorDiv(shape[1], runs);
 

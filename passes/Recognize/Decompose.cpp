@@ -18,8 +18,8 @@ using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
 
-/// cuDNN is wrong there, as in a classifier's last layer. The scores of one
-/// query take little memory.
+/// Whether the library would draw a mask for sequences of one query, as in a
+/// classifier's last layer. cuDNN's gradients are then wrong.
 template <typename Op>
 static bool dropsForOneQuery(Op attention) {
   auto lengths = attention.getMaxLengths();
@@ -27,6 +27,8 @@ static bool dropsForOneQuery(Op attention) {
          (lengths ? lengths->front() : shapeOf(attention.getQuery())[1]) == 1;
 }
 
+/// The usual part of the runtime's `TiledAttention::suits`. What that refuses
+/// beyond this is right too, but slow.
 template <typename Op>
 static bool suitsTiledKernels(Op attention) {
   constexpr int64_t largestHead = 64;
@@ -47,8 +49,8 @@ static bool isGeneralAttention(Operation *op, int64_t maxHeadSize,
                (attention.getBias() && mayHide(attention.getBias())) ||
                (dropsForOneQuery(attention) &&
                 !(tiled && suitsTiledKernels(attention))) ||
-               findLibraryObstacle(attention.getQuery(), attention.getValue(),
-                                   maxHeadSize);
+               findLibraryObstacle(typeOf(attention.getQuery()),
+                                   typeOf(attention.getValue()), maxHeadSize);
       })
       .Default(false);
 }

@@ -43,50 +43,60 @@ bool headwater::graph::mayHide(Value addend) {
   return false;
 }
 
-void headwater::graph::padHeads(AttentionOp op) {
-  auto getPadded = [](Value array) {
+std::pair<ArrayType, ArrayType>
+headwater::graph::getPaddedTypes(AttentionOp op) {
+  auto pad = [](Value array) {
     Shape shape(shapeOf(array));
     shape.back() = ceilDiv(shape.back(), kAlignment) * kAlignment;
-    return shape;
+    return typeOf(array).withShape(shape);
   };
-  if (elementTypeOf(op.getQuery()).isF64())
-    return;
   for (Value operand : {op.getQuery(), op.getValue()})
-    if (getPadded(operand).back().getConstant().value_or(INT64_MAX) >
+    if (shapeOf(operand).back().getConstant().value_or(INT64_MAX) >
         kMaxUnequalHeadSize)
-      return;
+      return {typeOf(op.getQuery()), typeOf(op.getValue())};
+  return {pad(op.getQuery()), pad(op.getValue())};
+}
 
+void headwater::graph::padHeads(AttentionOp op) {
+  auto resize = [](Value array, ArrayType like) {
+    Shape shape(shapeOf(array));
+    shape.back() = like.getShape().back();
+    return typeOf(array).withShape(shape);
+  };
   GraphBuilder b(op);
-  for (OpOperand *use :
-       {&op.getQueryMutable(), &op.getKeyMutable(), &op.getValueMutable()})
-    if (Shape shape = getPadded(use->get());
-        shapeOf(use->get()) != ArrayRef(shape))
-      use->set(b.pad(use->get(), shape, Shape(shape.size(), 0)));
+  auto pad = [&](OpOperand &use, ArrayType like) {
+    if (ArrayType type = resize(use.get(), like); type != use.get().getType())
+      use.set(b.pad(use.get(), type.getShape(), Shape(type.getRank(), 0)));
+  };
+  auto [query, value] = getPaddedTypes(op);
+  pad(op.getQueryMutable(), query);
+  pad(op.getKeyMutable(), query);
+  pad(op.getValueMutable(), value);
 
   Value result = op.getResult();
   Extent size = shapeOf(result).back();
-  result.setType(typeOf(result).withShape(getPadded(result)));
-  if (shapeOf(result).back() == size)
+  if (size == value.getShape().back())
     return;
+  result.setType(resize(result, value));
   b.setInsertionPointAfter(op);
   Value cut = b.sliceAxis(result, rankOf(result) - 1, 0, size);
   result.replaceAllUsesExcept(cut, cut.getDefiningOp());
 }
 
 std::optional<StringRef>
-headwater::graph::findLibraryObstacle(Value query, Value value,
+headwater::graph::findLibraryObstacle(ArrayType query, ArrayType value,
                                       int64_t maxHeadSize) {
-  if (elementTypeOf(query).isF64())
+  if (query.getElementType().isF64())
     return "it is in float64";
-  if (shapeOf(query)[3] != shapeOf(value)[3])
+  if (query.getExtent(3) != value.getExtent(3))
     maxHeadSize = std::min(maxHeadSize, kMaxUnequalHeadSize);
-  for (Value operand : {query, value}) {
-    std::optional<int64_t> size = shapeOf(operand)[3].getConstant();
+  for (ArrayType operand : {query, value}) {
+    std::optional<int64_t> size = operand.getExtent(3).getConstant();
     if (!size || *size == 0 || *size % kAlignment != 0)
       return "its head size is not a fixed multiple of 8";
     if (*size > maxHeadSize)
       return "its heads are too large";
-    if (!shapeOf(operand)[2].isConstant())
+    if (!operand.getExtent(2).isConstant())
       return "its number of heads is not fixed";
   }
   return std::nullopt;

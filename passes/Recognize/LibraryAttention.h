@@ -17,12 +17,15 @@ bool mayHide(mlir::Value addend);
 
 /// Why no library takes attention of these operands whatever its masks are, or
 /// nothing if one does. `maxHeadSize` depends on the card.
-std::optional<llvm::StringRef> findLibraryObstacle(mlir::Value query,
-                                                   mlir::Value value,
+std::optional<llvm::StringRef> findLibraryObstacle(ArrayType query,
+                                                   ArrayType value,
                                                    int64_t maxHeadSize = 256);
 
-/// Pads heads with zeros to the next size that every card's library takes, if
-/// there is one.
+/// The types of the queries and the values with the next head sizes that every
+/// card's library takes, or else as they are.
+std::pair<ArrayType, ArrayType> getPaddedTypes(AttentionOp op);
+
+/// Pads the heads to those sizes with zeros, and slices the result.
 void padHeads(AttentionOp op);
 
 } // namespace headwater::graph

@@ -65,6 +65,10 @@ def RecognizeAttentionPass : Pass<"recognize-attention", "mlir::ModuleOp"> {
     Batch, heads and positions may be arranged in any way, and key heads may be
     repeated. The result is the general form, which is exact for every mask.
   }];
+  let options = [
+    Option<"inFloat16", "in-float16", "bool", "false",
+           "Float32 will be narrowed to float16">
+  ];
 }
 
 def SpecializeMasksPass : Pass<"specialize-masks", "mlir::ModuleOp"> {

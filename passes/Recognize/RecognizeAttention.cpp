@@ -85,8 +85,9 @@ struct Scores {
 
 class Matcher {
 public:
-  explicit Matcher(SoftmaxOp softmax)
-      : softmax(softmax), logits(space.add(softmax.getInput())),
+  Matcher(SoftmaxOp softmax, bool inFloat16)
+      : softmax(softmax), inFloat16(inFloat16),
+        logits(space.add(softmax.getInput())),
         keys(logits.layout[softmax.getAxis()]) {}
 
   bool match() {
@@ -95,7 +96,13 @@ public:
     if (!found)
       return false;
     scores = std::move(*found);
-    return matchQueryAndKey() && matchValue() && assignRoles();
+    if (!matchQueryAndKey())
+      return false;
+    // A temperature could take the queries out of float16's range.
+    if (!scores.temperatures.empty() &&
+        (inFloat16 || elementTypeOf(query.value).isF16()))
+      return false;
+    return matchValue() && assignRoles();
   }
 
   void rewrite();
@@ -129,6 +136,7 @@ private:
 
   IndexSpace space;
   SoftmaxOp softmax;
+  bool inFloat16;
   Placed logits;
   /// The roles of the factors.
   FactorList keys, queries, batch, heads, keyHeads, elements, valueElements;
@@ -208,6 +216,7 @@ std::optional<Scores> Matcher::matchTemperature(Operation *op,
 
 std::optional<Scores> Matcher::matchSum(Operation *op, const Layout &layout,
                                         unsigned &budget) {
+  std::optional<Scores> best;
   for (unsigned side : {0, 1}) {
     auto found = matchUnfloored({op->getOperand(side), layout}, budget);
     // A masked score must stay one constant, or else absorb what is added.
@@ -219,9 +228,13 @@ std::optional<Scores> Matcher::matchSum(Operation *op, const Layout &layout,
     found->addends.push_back({space.climb({op->getOperand(1 - side), layout}),
                               isa<SubOp>(op) && side == 0 ? -1.0 : 1.0,
                               found->masks.size()});
-    return found;
+    // Beside a plain product, one with a temperature is a gated bias.
+    if (found->temperatures.empty())
+      return found;
+    if (!best)
+      best = std::move(found);
   }
-  return std::nullopt;
+  return best;
 }
 
 std::optional<Scores> Matcher::matchMasking(WhereOp op, const Layout &layout,
@@ -472,9 +485,12 @@ void Matcher::rewrite() {
 namespace {
 struct RecognizeAttention
     : headwater::impl::RecognizeAttentionPassBase<RecognizeAttention> {
+  using Base::Base;
+
   void runOnOperation() override {
     for (SoftmaxOp softmax : collect<SoftmaxOp>(getOperation()))
-      if (Matcher matcher(softmax); !softmax.getLog() && matcher.match())
+      if (Matcher matcher(softmax, inFloat16);
+          !softmax.getLog() && matcher.match())
         matcher.rewrite();
     eraseDeadOps(getOperation());
   }

@@ -218,8 +218,8 @@ public:
 
   /// Gives the reason if `op` stays as it is.
   std::optional<StringRef> rewrite(AttentionOp op) {
-    padHeads(op);
-    if (auto obstacle = findLibraryObstacle(op.getQuery(), op.getValue()))
+    auto [query, value] = getPaddedTypes(op);
+    if (auto obstacle = findLibraryObstacle(query, value))
       return obstacle;
     if (op.getMask() && !(*op.getMaskValue() <= kHidden))
       return "its mask does not hide keys";
@@ -250,6 +250,7 @@ public:
       op.setDropoutStream(stream);
     if (masks->emptyRows)
       clearRows(op, masks->emptyRows);
+    padHeads(op);
     return std::nullopt;
   }
 

@@ -171,3 +171,30 @@ func.func @nor_does_one_that_scales_a_bias_too(%x: !tokens, %bias: !scores, %sca
   %4 = graph.matmul "bhqk,bkhd->bqhd" %3, %x : !scores, !tokens -> !tokens
   return %4 : !tokens
 }
+
+!half = !graph.array<f16[b, s, 4, 8]>
+
+// CHECK-LABEL: func @nor_one_that_float16_may_not_hold
+// CHECK-NOT: graph.attention
+func.func @nor_one_that_float16_may_not_hold(%x: !half, %v: !tokens, %scale: !graph.array<f32[4]>) -> !tokens {
+  %scales = graph.broadcast %scale [1] : <f32[4]> -> !scores
+  %0 = graph.matmul "bqhd,bkhd->bhqk" %x, %x : !half, !half -> <f16[b, 4, s, s]>
+  %1 = graph.cast %0 : <f16[b, 4, s, s]> -> !scores
+  %2 = graph.div %1, %scales : !scores
+  %3 = graph.softmax %2 axis 3 : !scores
+  %4 = graph.matmul "bhqk,bkhd->bqhd" %3, %v : !scores, !tokens -> !tokens
+  return %4 : !tokens
+}
+
+// CHECK-LABEL: func @a_gated_product_beside_a_plain_one_is_the_bias
+// CHECK: graph.attention %arg0, %arg0, %arg0 bias
+func.func @a_gated_product_beside_a_plain_one_is_the_bias(%x: !tokens, %r: !tokens, %gate: !graph.array<f32[4]>) -> !tokens {
+  %gates = graph.broadcast %gate [1] : <f32[4]> -> !scores
+  %0 = graph.matmul "bqhd,bkhd->bhqk" %r, %r : !tokens, !tokens -> !scores
+  %1 = graph.mul %0, %gates : !scores
+  %2 = graph.matmul "bqhd,bkhd->bhqk" %x, %x : !tokens, !tokens -> !scores
+  %3 = graph.add %1, %2 : !scores
+  %4 = graph.softmax %3 axis 3 : !scores
+  %5 = graph.matmul "bhqk,bkhd->bqhd" %4, %x : !scores, !tokens -> !tokens
+  return %5 : !tokens
+}

@@ -238,7 +238,8 @@ void Stages::precision() {
 void Stages::differentiate(bool scaleLoss) {
   SmallVector<std::string> wrt(options.wrt.begin(), options.wrt.end());
   if (options.loraRank && !wrt.empty())
-    wrt.append({"*" + kLeftSuffix.str(), "*" + kRightSuffix.str()});
+    wrt.append(
+        {"*" + std::string(kLeftSuffix), "*" + std::string(kRightSuffix)});
   manager.addPass(createBuildGradientsPass(
       {.of = getLossName(),
        .wrt = wrt,

@@ -58,7 +58,7 @@ absl::Status headwater::foldAdapters(NamedTensors &weights, Model model) {
   for (const std::string &name : adapted) {
     SmallVector<Tensor> parts;
     for (StringRef suffix :
-         {StringLiteral(""), kLeftSuffix, kRightSuffix, kScaleSuffix}) {
+         {std::string_view(), kLeftSuffix, kRightSuffix, kScaleSuffix}) {
       ABSL_ASSIGN_OR_RETURN(parts.emplace_back(), take(name + suffix.str()));
     }
     ABSL_ASSIGN_OR_RETURN(weights[name],

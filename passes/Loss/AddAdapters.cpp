@@ -131,11 +131,11 @@ LogicalResult AddAdapters::addAdapters(Model model) {
       return axis == inputAxis ? uniform / std::sqrt(shape[axis]) : 0;
     };
     std::string name = graph::getName(weight);
-    add(name + kLeftSuffix, {shape[0], rank}, Role::Parameter,
+    add(Twine(name) + kLeftSuffix, {shape[0], rank}, Role::Parameter,
         [&] { return draw(0); });
-    add(name + kRightSuffix, {rank, shape[1]}, Role::Parameter,
+    add(Twine(name) + kRightSuffix, {rank, shape[1]}, Role::Parameter,
         [&] { return draw(1); });
-    add(name + kScaleSuffix, {}, Role::Buffer,
+    add(Twine(name) + kScaleSuffix, {}, Role::Buffer,
         [&] { return alpha > 0 ? alpha / double(rank) : 1; });
   }
   if (failed(checkNamesAreFree(

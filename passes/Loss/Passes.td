@@ -29,7 +29,8 @@ def ShareCountsPass : Pass<"share-counts", "mlir::ModuleOp"> {
     A loss is a sum of terms, each a numerator over a count, such as that of the
     labels. The new function `count` adds a micro-batch's counts to new state,
     and is to run on every micro-batch before `main` runs on any. A plain sum
-    over the batch stays as it is. Any other term, such as a penalty on the
+    over the batch stays as it is, but for a count that divides its elements.
+    Any other term, such as a penalty on the
     weights, is weighted by the micro-batch's share of the rows.
 
     With `ranks`, the totals are those of all ranks, and the new input
@@ -52,7 +53,8 @@ def WeighLossPass : Pass<"weigh-loss", "mlir::ModuleOp"> {
         loss = sum / count  ->  (loss, loss_weight = count)
 
     A loss whose terms have different counts is weighted by the batch's rows, and
-    a plain sum by 1.
+    a plain sum by 1. For an exact total, the terms of each count are returned
+    too, as Entries.h says.
   }];
 }
 
@@ -62,7 +64,7 @@ def AddAdaptersPass : Pass<"add-adapters", "mlir::ModuleOp"> {
         x . w  ->  x . w + (x . down) . up * alpha / rank
 
     `down` starts uniform in +-1 / sqrt(inputs), and `up` at zero, as in PEFT.
-    Adapters.h says how they are named.
+    Entries.h says how they are named.
   }];
   let options = [
     Option<"rank", "rank", "int64_t", "8", "The rank of each change">,

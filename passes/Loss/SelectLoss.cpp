@@ -60,13 +60,15 @@ static FailureOr<Value> findOrAddInput(GraphBuilder &b, Model model,
                    ? dyn_cast<ArrayType>(input.getType())
                    : ArrayType();
   // An input comes before any count is read, so it has a symbol in its place.
+  // One that the model has may have its own names for any axis.
+  bool isAlike = given && given.getRank() == type.getRank();
   Shape shape(type.getShape());
   for (auto [axis, extent] : llvm::enumerate(shape)) {
-    if (!hasCount(extent))
+    Extent own = isAlike ? given.getShape()[axis]
+                         : Extent::symbol(name + "_" + std::to_string(axis));
+    if (isAlike ? own == extent || isProvablyUnequal(own, extent)
+                : !hasCount(extent))
       continue;
-    Extent own = given && given.getRank() == type.getRank()
-                     ? given.getShape()[axis]
-                     : Extent::symbol(name + "_" + std::to_string(axis));
     b.create<RequireOp>(
         own, std::exchange(extent, own),
         llvm::formatv("axis {0} of '{1}' must be as long as the output's", axis,
@@ -84,6 +86,14 @@ static FailureOr<Value> findOrAddInput(GraphBuilder &b, Model model,
 FailureOr<Value> SelectLoss::attach(Model model, const Model::Result &output) {
   Location loc = model.getFunction().getLoc();
   bool classifies = loss == "cross-entropy";
+  if (llvm::any_of(model.getResults(),
+                   [](auto &result) { return result.name == "loss"; })) {
+    InFlightDiagnostic error =
+        emitError(loc)
+        << "cannot add 'loss': the model already has an output of that name";
+    error.attachNote() << "--loss-only drops it";
+    return error;
+  }
   if (failed(checkNamesAreFree(model, {"loss"})))
     return failure();
   auto softmax = output.value.getDefiningOp<SoftmaxOp>();

@@ -229,3 +229,15 @@ def test_a_deterministic_run_repeats_bit_for_bit(headwater, device):
     assert_identical(first, second)
     for name, value in headwater.train(model, data, *flags).weights.items():
         np.testing.assert_allclose(first[name], value, atol=1e-5, err_msg=name)
+
+
+def test_an_attached_loss_reads_the_models_labels_whatever_their_axes_are_named(headwater):
+    text = """own (float[n, 4] x, int64[m] labels) => (float[n, 2] logits, int64[m] copy) {
+        logits = MatMul (x, w)
+        copy = Identity (labels)
+    }"""
+    data, w = {"x": random_floats(6, 4), "labels": np.arange(6) % 2}, random_floats(4, 2)
+    result = headwater.train(write_model(text, {"w": w}), data, "--of", "logits", "--loss", "cross-entropy")
+    logits = data["x"] @ w
+    expected = np.log(np.exp(logits).sum(1)) - logits[np.arange(6), data["labels"]]
+    assert result.column("loss") == pytest.approx([expected.mean()], rel=1e-5)

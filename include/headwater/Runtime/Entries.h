@@ -60,6 +60,17 @@ inline constexpr int64_t kShardUnit = 16;
 /// count of its labels, or else of its rows.
 inline constexpr std::string_view kEvaluateEntry = "evaluate";
 inline constexpr std::string_view kLossWeightOutput = "loss_weight";
+/// Float32 vectors, which older programs lack. The loss is the sum of its
+/// parts. The first is a plain sum over the rows, and each other is a mean over
+/// its count.
+inline constexpr std::string_view kLossPartsOutput = "loss_parts";
+inline constexpr std::string_view kLossCountsOutput = "loss_counts";
+
+/// The states of a low-rank adapter are named after its matrix W, and stand for
+/// W + W.lora_scale * W.lora_left . W.lora_right.
+inline constexpr std::string_view kLeftSuffix = ".lora_left";
+inline constexpr std::string_view kRightSuffix = ".lora_right";
+inline constexpr std::string_view kScaleSuffix = ".lora_scale";
 
 /// With parameter groups, the update takes no rate. For group i it takes a
 /// float32 vector of settings, under this name followed by i.

@@ -7,6 +7,7 @@
 #include "headwater/Runtime/IO/Convert.h"
 #include "headwater/Runtime/IO/File.h"
 #include "headwater/Runtime/Training/Checkpoint.h"
+#include "headwater/Runtime/Training/Evaluation.h"
 
 #include <absl/status/status_macros.h>
 #include <fmt/format.h>
@@ -167,16 +168,12 @@ headwater_error *headwater_evaluate(headwater_session *session,
     Session &runtime = *session->runtime;
     ABSL_ASSIGN_OR_RETURN(
         auto given, unwrapBatches(runtime, kEvaluateEntry, batches, count));
-    double total = 0, totalWeight = 0;
+    LossTally tally;
     for (const NamedTensors &batch : given) {
       ABSL_ASSIGN_OR_RETURN(auto outputs, runtime.call(kEvaluateEntry, batch));
-      ABSL_ASSIGN_OR_RETURN(double mean, getNumber(outputs, kLossOutput));
-      ABSL_ASSIGN_OR_RETURN(double weight,
-                            getNumber(outputs, kLossWeightOutput));
-      total += weight == 0 ? 0 : mean * weight;
-      totalWeight += weight;
+      ABSL_RETURN_IF_ERROR(tally.add(outputs));
     }
-    *loss = static_cast<float>(total / totalWeight);
+    *loss = tally.getLoss();
     return absl::OkStatus();
   });
 }

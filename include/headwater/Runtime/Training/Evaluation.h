@@ -11,9 +11,24 @@ namespace headwater {
 absl::StatusOr<float> getScalar(const NamedTensors &outputs,
                                 std::string_view name);
 
-/// Runs the evaluate entry on one epoch, and weighs each batch's loss so that
-/// the result does not depend on the batch size. It is NaN if there is no
-/// label. The ranks take the batches in turn.
+/// Adds up what the evaluate entry gives for several batches, into the loss of
+/// all their rows together.
+class LossTally {
+public:
+  absl::Status add(const NamedTensors &outputs);
+  /// Every rank must call this.
+  absl::Status sumOverRanks(Session &session);
+  /// NaN if there is no label.
+  float getLoss() const;
+
+private:
+  void addMean(size_t part, double mean, double count);
+
+  /// For each part of the loss, its numerator and then its count.
+  std::vector<double> sums;
+};
+
+/// Runs the evaluate entry on one epoch. The ranks take the batches in turn.
 absl::StatusOr<float> evaluate(Session &session, Dataset &dataset);
 
 } // namespace headwater

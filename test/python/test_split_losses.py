@@ -1,0 +1,80 @@
+"""A loss that is put together from parts of a batch, against PyTorch's for the whole."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def each(logits, labels):
+    return F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+
+
+LOSSES = {
+    "mean_of_picked": lambda y, labels, kept: each(y, labels)[kept].mean(),
+    "squares_of_picked": lambda y, labels, kept: F.mse_loss(y[..., 0][kept], labels[kept].to(y.dtype)),
+    "sum_of_means": lambda y, labels, kept: (each(y, labels) * kept).mean(0).sum(),
+    "mean_of_sums": lambda y, labels, kept: (each(y, labels) * kept).sum(1).mean(),
+    "normalized_weights": lambda y, labels, kept: (each(y, labels) * (kept / kept.float().sum().clamp(min=1e-9))).sum(),
+    "clamped_count": lambda y, labels, kept: (each(y, labels) * kept).sum() / kept.sum().clamp(min=1),
+    "sum_of_each_rows_mean": lambda y, labels, kept: ((each(y, labels) * kept).sum(1) / (1 + kept.sum(1))).sum(),
+    "sum": lambda y, labels, kept: (each(y, labels) * kept).sum(),
+    "two_counts_and_a_sum": lambda y, labels, kept: (
+        F.cross_entropy(y.transpose(1, 2), labels.masked_fill(~kept, -100)) + y.square().mean() + y.tanh().sum() / 8
+    ),
+}
+
+
+class Model(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.linear, self.loss = nn.Linear(6, 3), loss
+
+    def forward(self, table, x, labels, kept):
+        return self.loss(self.linear(x) + table.sum(0), labels, kept)
+
+
+def export(loss, rows, is_dynamic=True, dtype=torch.float32):
+    """Gives the data, and its loss and gradient's norm. The second batch of two keeps nothing."""
+    torch.manual_seed(0)
+    model = Model(LOSSES[loss]).to(dtype)
+    data = {"x": torch.randn(rows, 5, 6, dtype=dtype), "labels": torch.randint(3, (rows, 5))}
+    data["kept"] = torch.rand(rows, 5) < 0.6
+    data["kept"][2:4] = False
+    table = torch.randn(2 if is_dynamic else rows, 3, dtype=dtype) * is_dynamic
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            (table[:2], *(value[:2] for value in data.values())),
+            "model.onnx",
+            input_names=["table", *data],
+            dynamic_axes={name: {0: "batch"} for name in data if is_dynamic},
+            dynamo=False,
+        )
+    whole = model(table, *data.values())
+    whole.backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+    return {name: value.numpy() for name, value in (data | {"table": table}).items()}, whole.item(), norm.item()
+
+
+def assert_whole(headwater, data, loss, norm, *flags):
+    flags = ["--batch-size", 2, "--accumulate", 4, "--no-shuffle", "--lr", 0, "--eval-data", "data.npz", *flags]
+    (step,) = headwater.train("model.onnx", data, *flags).log
+    assert [step["loss"], step["eval_loss"], step["grad_norm"]] == pytest.approx([loss, loss, norm], rel=1e-5)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_batches_of_unequal_sizes(headwater, device, loss):
+    assert_whole(headwater, *export(loss, rows=7))
+
+
+@pytest.mark.parametrize("loss", [name for name in LOSSES if name != "two_counts_and_a_sum"])
+def test_batches_of_a_fixed_size(headwater, loss):
+    """There, a sum over a constant looks like a mean."""
+    assert_whole(headwater, *export(loss, rows=8, is_dynamic=False))
+
+
+def test_a_check_takes_float64(headwater):
+    assert_whole(headwater, *export("mean_of_sums", rows=7, dtype=torch.float64), "--check")

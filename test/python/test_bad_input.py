@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from small_models import (
     CLASSES,
     TOKENS,
@@ -154,3 +155,17 @@ def test_a_failure_leaves_an_earlier_output_alone(headwater):
 )
 def test_bad_usage_has_status_2(headwater, regressor, flags):
     headwater.refuses("train", regressor, *COMMANDS["train"], *flags, saying=flags[:1], status=2)
+
+
+def test_compile_replaces_only_a_programs_weights(headwater):
+    model, weights = write_regressor(), Path("step.safetensors")
+    save_file(regression_data(), weights)
+    kept = weights.read_bytes()
+    headwater.refuses("compile", model, "-o", "step.hwp", saying=["step.safetensors", "would replace"])
+    Path("step.hwp").touch()
+    headwater.refuses("compile", model, "-o", "step.hwp", "--data", weights, saying=["would replace"])
+    assert weights.read_bytes() == kept
+
+    headwater("compile", model, "-o", "step.hwp")
+    Path("step.hwp").unlink()
+    headwater("compile", model, "-o", "step.hwp")

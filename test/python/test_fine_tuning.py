@@ -100,3 +100,25 @@ def test_merge_folds_the_adapters_that_headwater_run_trained(headwater):
     headwater("headwater-run", "step.hwp", "--data", "data.npz", "-o", "new.safetensors", *flags)
     headwater("merge", model, "new.safetensors", "-o", "merged.onnx")
     assert_identical(read_weights("merged.onnx"), expected)
+
+
+def test_a_compiled_program_takes_the_seed_of_its_adapters(headwater):
+    model, flags = write_classifier(), ["--steps", 3, "--lr", 0.01, "--seed", 3]
+    expected = headwater.train(model, classification_data(), *flags, "--lora-rank", 2).weights
+    headwater("compile", model, "-o", "step.hwp", "--lora-rank", 2, "--seed", 3)
+    headwater("headwater-run", "step.hwp", "--data", "data.npz", "-o", "new.safetensors", *flags)
+    headwater("merge", model, "new.safetensors", "-o", "merged.onnx")
+    assert_identical(read_weights("merged.onnx"), expected)
+
+    headwater("compile", model, "-o", "plain.hwp")
+    command = ["headwater-run", "plain.hwp", "--weights", "new.safetensors", "--data", "data.npz", "-o", "o.npz"]
+    headwater.refuses(*command, saying=["head.lora_left", "merge"])
+
+
+def test_resuming_with_another_scale_is_refused(headwater):
+    model, flags = write_classifier(), ["--lora-rank", 2, "--checkpoint", "run", "--resume"]
+    headwater.train(model, classification_data(), *flags, "--lora-alpha", 8, "--steps", 2)
+    headwater.refuses(
+        "train", model, "--data", "data.npz", "-o", "other.onnx", *flags, "--steps", 4, saying=["--lora-alpha"]
+    )
+    assert headwater.train(model, "data.npz", *flags, "--lora-alpha", 8, "--steps", 4).column("step") == [1, 2, 3, 4]

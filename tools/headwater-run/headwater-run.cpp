@@ -76,6 +76,25 @@ openWeights(const Options &options) {
                   weights.status().message()));
 }
 
+/// The program would train without such an adapter, which `merge` then adds.
+static absl::Status checkAdapters(const TensorFile &weights,
+                                  const format::Program &program) {
+  auto isState = [&](std::string_view name) {
+    for (const format::Variant *variant : items(program.variants()))
+      for (const format::State *state : items(variant->states()))
+        if (text(state->name()) == name)
+          return true;
+    return false;
+  };
+  for (const std::string &name : weights.getNames())
+    if (name.ends_with(kLeftSuffix) && !isState(name))
+      return absl::FailedPreconditionError(fmt::format(
+          "{}: it has the adapter '{}', which the program lacks\nnote: compile "
+          "with the same --lora flags, or `headwater merge` it into the model",
+          weights.getPath(), name));
+  return absl::OkStatus();
+}
+
 static absl::Status run(const Options &options) {
   ABSL_ASSIGN_OR_RETURN(Launch launch, Launch::find());
   launch.shareCores();
@@ -88,7 +107,9 @@ static absl::Status run(const Options &options) {
         program, loadProgram(options.program, options.training, launch));
     ABSL_ASSIGN_OR_RETURN(weights, openWeights(options));
     ABSL_RETURN_IF_ERROR(checkTrainingFiles(options.training));
-    return format::GetProgram(program.data())->target();
+    const format::Program &parsed = *format::GetProgram(program.data());
+    ABSL_RETURN_IF_ERROR(checkAdapters(*weights, parsed));
+    return parsed.target();
   };
 
   SessionOptions session{

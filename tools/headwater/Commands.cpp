@@ -258,6 +258,28 @@ absl::Status headwater::trainCommand(const Flags &flags) {
              : absl::OkStatus();
 }
 
+/// Marks the weights that `compile` writes.
+static constexpr const char *kWeightsKey = "headwater_weights";
+
+/// The user has not named this file, and it may well be a model's or the data.
+static absl::Status checkReplaceable(const std::string &path,
+                                     const Flags &flags) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  if (!fs::is_regular_file(path, error) || fs::is_empty(path, error))
+    return absl::OkStatus();
+  // Older weights have no mark, but lie beside their program.
+  auto file = TensorFile::open(path);
+  bool isOurs = fs::exists(flags.output, error) ||
+                (file.ok() && (*file)->getMetadata().contains(kWeightsKey));
+  if (isOurs && !fs::equivalent(path, flags.training.data, error))
+    return absl::OkStatus();
+  return absl::AlreadyExistsError(fmt::format(
+      "{}: the program's weights would replace this file\nnote: give the "
+      "program another name, or remove the file",
+      path));
+}
+
 absl::Status headwater::compileCommand(const Flags &flags) {
   std::string weightsPath =
       std::filesystem::path(flags.output).replace_extension("safetensors");
@@ -265,6 +287,7 @@ absl::Status headwater::compileCommand(const Flags &flags) {
     return absl::InvalidArgumentError(fmt::format(
         "{}: the weights will take that name; let the program's end in .hwp",
         flags.output));
+  ABSL_RETURN_IF_ERROR(checkReplaceable(weightsPath, flags));
   ABSL_RETURN_IF_ERROR(checkWritable(weightsPath));
   ABSL_ASSIGN_OR_RETURN(OutputFile output, OutputFile::create(flags.output));
   ABSL_ASSIGN_OR_RETURN(CompilerOptions options, getTrainingOptions(flags));
@@ -282,7 +305,8 @@ absl::Status headwater::compileCommand(const Flags &flags) {
   ABSL_ASSIGN_OR_RETURN(NamedTensors weights,
                         loadWeights(graph::Model::get(*module)));
   ABSL_RETURN_IF_ERROR(output.write(std::as_bytes(std::span(program))));
-  ABSL_RETURN_IF_ERROR(writeTensors(weightsPath, weights));
+  ABSL_RETURN_IF_ERROR(
+      writeSafetensors(weightsPath, weights, {{kWeightsKey, "1"}}));
   return output.commit();
 }
 

@@ -168,6 +168,8 @@ public:
                                "sm_100", "sm_120", "x86-64-v2"}));
     app.add_flag("--deterministic", flags.training.deterministic,
                  "Compile a step that gives the same bits in every run");
+    app.add_option("--seed", flags.training.seed,
+                   "For the first values of adapters [0]");
     addZeroStageFlag(app, flags.training);
     app.add_option("--ranks", flags.ranks,
                    "Compile a step for any number of ranks, and estimate its "

@@ -63,6 +63,15 @@ static std::vector<StateInfo> listStoredStates(const Session &session) {
   return states;
 }
 
+/// Adapters mean what they were trained to only with these.
+static std::vector<StateInfo> listScales(const Session &session) {
+  std::vector<StateInfo> states = session.getStates();
+  std::erase_if(states, [](const StateInfo &state) {
+    return state.updated || !state.name.ends_with(kScaleSuffix);
+  });
+  return states;
+}
+
 /// Each save has its own tag, so it overwrites no shard of the one before.
 static std::string getShardName(uint64_t tag, uint64_t rank) {
   return fmt::format("shard-{}-{}.safetensors", tag, rank);
@@ -113,7 +122,7 @@ absl::Status headwater::saveCheckpoint(Session &session,
   auto [rank, ranks] = session.getRank();
   manifest.ranks = ranks;
   Metadata metadata = describe(manifest);
-  std::vector<StateInfo> whole, sharded;
+  std::vector<StateInfo> whole = listScales(session), sharded;
   for (StateInfo &state : listStoredStates(session))
     (state.sharded && ranks > 1 ? sharded : whole).push_back(std::move(state));
 
@@ -252,6 +261,18 @@ absl::Status headwater::restoreStates(Session &session,
   for (const NamedTensors &shards : checkpoint.shards)
     for (const auto &[name, tensor] : shards)
       stored[name].push_back(tensor);
+
+  // Older checkpoints lack the scales.
+  for (const StateInfo &scale : listScales(session)) {
+    auto pieces = stored.extract(scale.name);
+    ABSL_ASSIGN_OR_RETURN(Tensor own, session.readState(scale.name));
+    if (pieces &&
+        !std::ranges::equal(pieces.mapped().front().getBytes(), own.getBytes()))
+      return absl::FailedPreconditionError(
+          fmt::format("it has another '{}'; resume with the --lora-alpha and "
+                      "--lora-rank that it was made with",
+                      scale.name));
+  }
 
   NamedTensors states;
   for (const StateInfo &state : listStoredStates(session)) {

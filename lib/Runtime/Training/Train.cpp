@@ -381,8 +381,11 @@ absl::Status Trainer::restoreCheckpoint() {
     std::tie(expected.ranks, expected.batchSize) = {own.ranks, own.batchSize};
   if (describeBatches(expected) != describeBatches(own))
     return absl::FailedPreconditionError(
-        fmt::format("{}: it was trained on {}, but this run has {}", path,
-                    describeBatches(saved), describeBatches(own)));
+        fmt::format("{}: it was trained on {}, but this run has {}{}", path,
+                    describeBatches(saved), describeBatches(own),
+                    options.accumulate > 1
+                        ? "\nnote: these sizes are multiplied by --accumulate"
+                        : ""));
 
   constexpr uint64_t most = uint64_t{1} << 62;
   savedStep = stepsDone = int64_t(std::min(saved.step, most));

@@ -121,6 +121,16 @@ Array LossTerms::getTotal(Value divisor) {
       b.reshape(b.cast(totals[count], elementTypeOf(count)), shapeOf(count))));
 }
 
+/// Whether `op` may give each row something that all rows went into, such as a
+/// mean reward. A count's reciprocal is no such thing.
+bool LossTerms::repeatsStatistic(BroadcastOp op) const {
+  if (auto inverse = skipCopies(op.getInput()).getDefiningOp<DivOp>();
+      inverse && isFixed(inverse.getLhs()))
+    return false;
+  ArrayRef<int64_t> kept = op.getAxes();
+  return kept.empty() || kept.front() != 0 || shapeOf(op)[0] != rows;
+}
+
 /// `summand` with a total for each count that divides it, as one does where the
 /// weights of the rows add up to 1.
 Value LossTerms::divideByTotals(Value summand, unsigned depth) {
@@ -130,17 +140,19 @@ Value LossTerms::divideByTotals(Value summand, unsigned depth) {
   if (auto mean = dyn_cast<DivOp>(op); mean && mean.getType().isFloat()) {
     auto copies = mean.getRhs().getDefiningOp<BroadcastOp>();
     Value divisor = copies ? copies.getInput() : mean.getRhs();
-    if (typeOf(divisor).getNumElements() == 1 && findCount(divisor))
+    if (typeOf(divisor).getNumElements() == 1 && findCount(divisor) &&
+        !isMadeOfMeans(divisor, 0))
       return b(mean.getLhs()) / b.reshape(getTotal(divisor), {});
   }
 
-  // What is trained and then repeated for the rows is a statistic of its own.
+  auto isTrained = [&](Value operand) { return trained.contains(operand); };
+  auto sum = dyn_cast<ReduceOp>(op);
+  auto copies = dyn_cast<BroadcastOp>(op);
   bool isLinear =
       isa<AddOp, SubOp, NegOp, CastOp, ReshapeOp, TransposeOp>(op) ||
-      (isa<ReduceOp>(op) && cast<ReduceOp>(op).getKind() == Reduction::Sum) ||
-      (isa<MulOp, BroadcastOp>(op) &&
-       !llvm::all_of(op->getOperands(),
-                     [&](Value operand) { return trained.contains(operand); }));
+      (sum && sum.getKind() == Reduction::Sum) ||
+      (isa<MulOp>(op) && !llvm::all_of(op->getOperands(), isTrained)) ||
+      (copies && !repeatsStatistic(copies));
   if (!isLinear)
     return summand;
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {

@@ -32,6 +32,7 @@ private:
   bool dependsOnBatch(Extent extent) const;
   bool isSumOverRows(mlir::Value value) const;
   bool isMadeOfMeans(mlir::Value value, unsigned depth) const;
+  bool repeatsStatistic(BroadcastOp op) const;
   mlir::Value findCount(mlir::Value divisor, unsigned depth = 0) const;
   mlir::Value substitute(mlir::Value value, mlir::Value count,
                          mlir::Value total);

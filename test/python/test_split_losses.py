@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,11 @@ LOSSES = {
         F.cross_entropy(y.transpose(1, 2), labels.masked_fill(~kept, -100)) + y.square().mean() + y.tanh().sum() / 8
     ),
 }
+WITH_STATISTICS = {
+    "baseline": lambda y, labels, kept: (each(y, labels) * (labels - labels.float().mean())).sum(),
+    "baseline_of_each_place": lambda y, labels, kept: (each(y, labels) * (labels - labels.float().mean(0))).sum(),
+    "relative_weights": lambda y, labels, kept: (each(y, labels) * (labels / labels.float().mean())).sum(),
+}
 
 
 class Model(nn.Module):
@@ -39,7 +45,7 @@ class Model(nn.Module):
 def export(loss, rows, is_dynamic=True, dtype=torch.float32):
     """Gives the data, and its loss and gradient's norm. The second batch of two keeps nothing."""
     torch.manual_seed(0)
-    model = Model(LOSSES[loss]).to(dtype)
+    model = Model((LOSSES | WITH_STATISTICS)[loss]).to(dtype)
     data = {"x": torch.randn(rows, 5, 6, dtype=dtype), "labels": torch.randint(3, (rows, 5))}
     data["kept"] = torch.rand(rows, 5) < 0.6
     data["kept"][2:4] = False
@@ -74,6 +80,17 @@ def test_batches_of_unequal_sizes(headwater, device, loss):
 def test_batches_of_a_fixed_size(headwater, loss):
     """There, a sum over a constant looks like a mean."""
     assert_whole(headwater, *export(loss, rows=8, is_dynamic=False))
+
+
+@pytest.mark.parametrize("is_dynamic", [True, False])
+@pytest.mark.parametrize("loss", WITH_STATISTICS)
+def test_each_batch_keeps_its_own_statistics(headwater, loss, is_dynamic):
+    """Equal batches have those of the whole."""
+    data, value, norm = export(loss, rows=2, is_dynamic=is_dynamic)
+    repeated = {
+        name: array if name == "table" and is_dynamic else np.concatenate([array] * 4) for name, array in data.items()
+    }
+    assert_whole(headwater, repeated, 4 * value, 4 * norm)
 
 
 def test_a_check_takes_float64(headwater):

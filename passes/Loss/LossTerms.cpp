@@ -33,7 +33,7 @@ LossTerms::LossTerms(Model model, std::function<Value(Value)> makeTotal)
   }
 }
 
-/// A count, such as that of the rows that a mask picks, does too.
+/// Any count is taken to, such as that of the rows that a mask picks.
 bool LossTerms::dependsOnBatch(Extent extent) const {
   bool depends = hasCount(extent);
   extent.walkSymbols([&](Extent symbol) { depends |= symbol == rows; });
@@ -99,8 +99,10 @@ Value LossTerms::findCount(Value divisor, unsigned depth) const {
 
 /// `value`, computed from `total` instead of `count`.
 Value LossTerms::substitute(Value value, Value count, Value total) {
-  if (value == count || isFixed(value))
-    return value == count ? total : value;
+  if (value == count)
+    return total;
+  if (isFixed(value))
+    return value;
   Operation *op = value.getDefiningOp();
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
     return substitute(operand, count, total);
@@ -178,9 +180,7 @@ Value LossTerms::getShare(Value value, unsigned depth, bool isAveraged) {
     SmallVector<Value> shares(op->getOperands());
     for (unsigned i : operands)
       shares[i] = getShare(shares[i], depth + 1, isAveraged || averages);
-    Operation *copy = b.clone(*op);
-    copy->setOperands(shares);
-    return copy->getResult(0);
+    return cloneWith(b, op, shares, typeOf(value));
   };
 
   if (op && depth < kMaxDepth && batched.contains(value) &&

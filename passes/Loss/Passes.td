@@ -30,8 +30,8 @@ def ShareCountsPass : Pass<"share-counts", "mlir::ModuleOp"> {
     labels. The new function `count` adds a micro-batch's counts to new state,
     and is to run on every micro-batch before `main` runs on any. A plain sum
     over the batch stays as it is, but for a count that divides its elements.
-    Any other term, such as a penalty on the
-    weights, is weighted by the micro-batch's share of the rows.
+    Any other term, such as a penalty on the weights, is weighted by the
+    micro-batch's share of the rows.
 
     With `ranks`, the totals are those of all ranks, and the new input
     `headwater.share` scales a batch's loss and counts. Without `batches`, `main`

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from launchers import on_ranks
 from torch import nn
 
 
@@ -65,8 +66,9 @@ def export(loss, rows, is_dynamic=True, dtype=torch.float32):
     return {name: value.numpy() for name, value in (data | {"table": table}).items()}, whole.item(), norm.item()
 
 
-def assert_whole(headwater, data, loss, norm, *flags):
-    flags = ["--batch-size", 2, "--accumulate", 4, "--no-shuffle", "--lr", 0, "--eval-data", "data.npz", *flags]
+def assert_whole(headwater, data, loss, norm, *flags, batch_size=2, accumulate=4):
+    flags = [*flags, "--no-shuffle", "--lr", 0, "--eval-data", "data.npz"]
+    flags += ["--batch-size", batch_size, "--accumulate", accumulate]
     (step,) = headwater.train("model.onnx", data, *flags).log
     assert [step["loss"], step["eval_loss"], step["grad_norm"]] == pytest.approx([loss, loss, norm], rel=1e-5)
 
@@ -91,6 +93,11 @@ def test_each_batch_keeps_its_own_statistics(headwater, loss, is_dynamic):
         name: array if name == "table" and is_dynamic else np.concatenate([array] * 4) for name, array in data.items()
     }
     assert_whole(headwater, repeated, 4 * value, 4 * norm)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_ranks_of_which_the_last_has_no_rows(headwater, loss):
+    assert_whole(on_ranks(headwater, 3), *export(loss, rows=7), batch_size=4, accumulate=1)
 
 
 def test_a_check_takes_float64(headwater):

@@ -16,7 +16,8 @@ enum ScoreAxis : uint8_t { kBatch, kHead, kQuery, kKey };
 inline constexpr double kHidden = -9000;
 
 /// The float32 terms whose sum the bias and the mask of `op` add to its scores,
-/// provided that every row has a key which is not hidden.
+/// provided that every row has a key which is not hidden. The mask's is the
+/// last.
 llvm::SmallVector<mlir::Value> getScoreTerms(GraphBuilder &b, AttentionOp op);
 
 /// The slopes of ALiBi for a number of heads, which are also cuDNN's.

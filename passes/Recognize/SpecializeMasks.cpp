@@ -134,13 +134,14 @@ struct LibraryMasks {
 
 } // namespace
 
-/// Sums the terms that stay, raised to what a library takes.
+/// Sums the terms that stay, raised to what a library takes. The term `filled`,
+/// if any, stands for scores that are replaced, and not added to.
 static void buildBias(GraphBuilder &b, const Hypothesis &hypothesis,
-                      ArrayRef<Extent> scores, bool zeroEmptyRows,
+                      Value filled, ArrayRef<Extent> scores, bool zeroEmptyRows,
                       LibraryMasks &result) {
   SmallVector<Value> terms, hiding;
   for (Value term : hypothesis.others)
-    (mayHide(term) ? hiding : terms).push_back(term);
+    (term == filled || mayHide(term) ? hiding : terms).push_back(term);
   if (!hiding.empty()) {
     terms.push_back(max(addTerms(b, hiding, scores, {}), kLeastBias));
     // Raising hidden keys changes nothing beside one that is not hidden.
@@ -171,8 +172,8 @@ static void clearRows(AttentionOp op, Value rows) {
 }
 
 static LibraryMasks specialize(GraphBuilder &b, const Hypothesis &hypothesis,
-                               ArrayRef<Extent> scores, bool zeroEmptyRows,
-                               Origins &origins) {
+                               Value filled, ArrayRef<Extent> scores,
+                               bool zeroEmptyRows, Origins &origins) {
   LibraryMasks result;
   result.causal = hypothesis.causal;
   Array lengths;
@@ -191,7 +192,7 @@ static LibraryMasks specialize(GraphBuilder &b, const Hypothesis &hypothesis,
     guardAlibi(b, hypothesis.alibi, scores, slopes, lengths);
     result.alibiSlopes = b.getDenseF32ArrayAttr(slopes);
   }
-  buildBias(b, hypothesis, scores, zeroEmptyRows, result);
+  buildBias(b, hypothesis, filled, scores, zeroEmptyRows, result);
   return result;
 }
 
@@ -277,7 +278,9 @@ private:
     Hypothesis hypothesis =
         asBias ? Hypothesis{.others = terms}
                : probeTerms(terms, scores, requirements, origins);
-    entry->second = specialize(b, hypothesis, scores, zeroEmptyRows, origins);
+    Value filled = op.getMask() ? terms.back() : Value();
+    entry->second =
+        specialize(b, hypothesis, filled, scores, zeroEmptyRows, origins);
     return entry->second;
   }
 

@@ -16,6 +16,10 @@ namespace headwater {
 #include "Loss/Passes.h.inc"
 #define GEN_PASS_DECL
 #include "Optimizer/Passes.h.inc"
+#define GEN_PASS_DECL
+#include "Precision/Passes.h.inc"
+#define GEN_PASS_DECL
+#include "Recognize/Passes.h.inc"
 } // namespace headwater
 
 using namespace mlir;
@@ -153,6 +157,10 @@ void Stages::recognize() {
     add(pass);
   add("recognize-attention",
       llvm::formatv("in-float16={0}", options.precision == Precision::Fp16));
+  // No library takes attention in float32.
+  if (!keepsFloat32() && !options.float32Nodes.empty())
+    manager.addPass(createDecomposePass(
+        {.ops = "attention", .nodes = llvm::to_vector(options.float32Nodes)}));
   add("simplify");
 }
 
@@ -224,9 +232,12 @@ void Stages::layout() {
 void Stages::precision() {
   settleAttention();
   add("simplify");
-  if (isHalf())
-    rewrite("mix-precision",
-            options.precision == Precision::Bf16 ? "type=bf16" : "type=f16");
+  if (!keepsFloat32()) {
+    manager.addPass(createMixPrecisionPass(
+        {.type = options.precision == Precision::Bf16 ? "bf16" : "f16",
+         .except = llvm::to_vector(options.float32Nodes)}));
+    add("simplify");
+  }
   if (options.device)
     layout();
   if (isGpu() && isHalf()) {

@@ -63,6 +63,8 @@ struct PipelineOptions {
 
   /// Fp32 keeps the types of the file.
   Precision precision = Precision::Fp32;
+  /// The nodes that half precision spares.
+  std::vector<std::string> float32Nodes;
   /// Where the result will run. Without one, it is to be exported.
   std::optional<DeviceInfo> device;
   /// In bytes; zero for none. The step is to fit it on the batch `example`.

@@ -2,6 +2,7 @@
 
 #include "Precision/Bias.h"
 #include "Recognize/LibraryAttention.h"
+#include "headwater/Dialect/Graph/Names.h"
 
 #include "mlir/Pass/Pass.h"
 #include "llvm/ADT/DenseSet.h"
@@ -218,13 +219,24 @@ struct MixPrecision : headwater::impl::MixPrecisionPassBase<MixPrecision> {
           << "cannot mix float32 with '" << type << "': choose bf16 or f16";
       return signalPassFailure();
     }
+    for (StringRef pattern : except) {
+      auto stopAtMatch = [&](Operation *op) {
+        return comesFrom(op, pattern) ? WalkResult::interrupt()
+                                      : WalkResult::advance();
+      };
+      if (!getOperation().walk(stopAtMatch).wasInterrupted())
+        emitWarning(getOperation().getLoc())
+            << "nothing is kept in float32 for '" << pattern
+            << "': no such node is computed";
+    }
     Builder builder(&getContext());
     Type half = type == "f16" ? builder.getF16Type() : builder.getBF16Type();
     Origins origins;
     getOperation().walk([&](Block *block) {
       Mixer mixer(half, origins);
       for (Operation &op : *block)
-        mixer.visit(&op);
+        if (!comesFromAny(&op, except))
+          mixer.visit(&op);
     });
     eraseDeadOps(getOperation());
   }

@@ -11,8 +11,11 @@ def MixPrecisionPass : Pass<"mix-precision", "mlir::ModuleOp"> {
     stay in float32. So does a product that depends on no weight, or that sums
     a single term.
   }];
-  let options = [Option<"type", "type", "std::string", "\"bf16\"",
-                        "bf16 or f16">];
+  let options = [
+    Option<"type", "type", "std::string", "\"bf16\"", "bf16 or f16">,
+    ListOption<"except", "except", "std::string",
+               "The nodes that stay in float32: names, else globs">
+  ];
 }
 
 def MergeProductsPass : Pass<"merge-products", "mlir::ModuleOp"> {

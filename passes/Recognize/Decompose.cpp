@@ -2,6 +2,7 @@
 
 #include "headwater/Dialect/Graph/Decompose.h"
 #include "Recognize/LibraryAttention.h"
+#include "headwater/Dialect/Graph/Names.h"
 
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/Pass/Pass.h"
@@ -69,6 +70,8 @@ struct Decompose : headwater::impl::DecomposePassBase<Decompose> {
   using Base::Base;
 
   bool isChosen(Operation *op) {
+    if (!nodes.empty() && !comesFromAny(op, nodes))
+      return false;
     if (ops == "general-attention")
       return isGeneralAttention(op, maxHeadSize, onlyHalf, tiled);
     if (isa<AttentionOp, AttentionGradOp>(op))

@@ -20,7 +20,9 @@ def DecomposePass : Pass<"decompose", "mlir::ModuleOp"> {
     Option<"onlyHalf", "only-half", "bool", "false",
            "Float32 will not be narrowed, so cuDNN cannot take it">,
     Option<"tiled", "tiled", "bool", "false",
-           "The runtime's tiled kernels may take what cuDNN cannot">
+           "The runtime's tiled kernels may take what cuDNN cannot">,
+    ListOption<"nodes", "nodes", "std::string",
+               "If any are named, only what comes from these nodes">
   ];
 }
 

@@ -58,6 +58,32 @@ def test_step_matches_pytorch(headwater, device, name, precision):
         assert f"queries={positions // runs} " in call and "fallback" not in call
 
 
+class Blind(Attention):
+    """A query sees only earlier keys, so the first sees none and attends evenly."""
+
+    def forward(self, x):
+        query, key, value = (part(x)[:, None] for part in (self.query, self.key, self.value))
+        positions = torch.arange(x.shape[1])
+        scores = (query @ key.transpose(2, 3)).masked_fill(positions[:, None] <= positions, self.fill)
+        return self.output((scores.softmax(-1) @ value)[:, 0])
+
+
+@pytest.mark.parametrize("fill", [-1e4, -3e4, -1e9])
+def test_a_query_without_keys_ignores_its_scores(headwater, device, fill):
+    torch.manual_seed(0)
+    layer = Blind(8, 1, 8, 8)
+    layer.fill = fill
+    check_step(headwater, [layer], 2 * torch.randn(5, 3, 8), TOLERANCES["bf16"], "--precision", "bf16")
+
+
+def test_named_nodes_stay_in_float32(headwater, device):
+    torch.manual_seed(0)
+    flags = ["--precision", "bf16", "--keep-float32", "/net/*", "--keep-float32", "/other"]
+    result = check_step(headwater, [Attention(16, 2, 8, 8)], torch.randn(3, 9, 16), TOLERANCES["fp32"], *flags)
+    assert "nothing is kept in float32 for '/other'" in result.stderr
+    assert "'/net/*'" not in result.stderr
+
+
 def list_calls(headwater, *flags):
     arguments = ["model.onnx", "--data", "data.npz", "--device", headwater.device, "--json", "--profile"]
     report = headwater("inspect", *arguments, *flags).stdout

@@ -58,7 +58,8 @@ public:
     app.add_flag("--check", flags.check,
                  "Compare the results before and after each pass");
     app.add_flag("--remarks", flags.pipeline.remarks,
-                 "Say how far each selection moved, and what stopped it");
+                 "Say how far each selection moved, and why a pass left "
+                 "something alone");
     choice(
         "--precision", flags.precision,
         {{"fp32", Precision::Fp32},
@@ -66,6 +67,8 @@ public:
          {"bf16", Precision::Bf16},
          {"fp16", Precision::Fp16}},
         "The precision of products [bf16 to train on a GPU, else the file's]");
+    repeatable("--keep-float32", flags.pipeline.float32Nodes,
+               "A node that half precision spares: a name, else a glob");
     return *this;
   }
 

@@ -96,6 +96,19 @@ LogicalResult headwater::graph::checkNamesAreFree(Model model,
   return success();
 }
 
+bool headwater::graph::comesFrom(Operation *op, StringRef pattern) {
+  auto glob = llvm::expectedToOptional(llvm::GlobPattern::create(pattern));
+  return llvm::any_of(getNodeNames(op->getLoc()), [&](StringRef name) {
+    return name == pattern || (glob && glob->match(name));
+  });
+}
+
+bool headwater::graph::comesFromAny(Operation *op,
+                                    ArrayRef<std::string> patterns) {
+  return llvm::any_of(
+      patterns, [&](StringRef pattern) { return comesFrom(op, pattern); });
+}
+
 std::string headwater::graph::summarizeNodes(ArrayRef<Operation *> ops) {
   llvm::MapVector<StringRef, SmallVector<Operation *>> byType;
   for (Operation *op : ops) {

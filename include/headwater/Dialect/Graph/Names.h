@@ -41,6 +41,10 @@ findArguments(Model model, llvm::ArrayRef<std::string> patterns);
 mlir::LogicalResult checkNamesAreFree(Model model,
                                       llvm::ArrayRef<std::string> names);
 
+/// Whether `op` comes from a node that `pattern` names, exactly or as a glob.
+bool comesFrom(mlir::Operation *op, llvm::StringRef pattern);
+bool comesFromAny(mlir::Operation *op, llvm::ArrayRef<std::string> patterns);
+
 /// "MyRope x2 (/layers.0/rope, ...), MyNorm (/norm)"
 std::string summarizeNodes(llvm::ArrayRef<mlir::Operation *> ops);
 

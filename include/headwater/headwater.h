@@ -166,6 +166,11 @@ typedef enum {
 headwater_error *headwater_list_states(headwater_session *session, int kinds,
                                        headwater_tensors *states);
 
+/// The states that an entry reads or writes, without data.
+headwater_error *headwater_list_used_states(headwater_session *session,
+                                            const char *entry,
+                                            headwater_tensors *states);
+
 /// These copy a state to and from the host. What is read lasts as a list does.
 headwater_error *headwater_read_state(headwater_session *session,
                                       const char *name,

@@ -10,6 +10,7 @@
 #include <fmt/ranges.h>
 
 #include <deque>
+#include <set>
 
 using namespace headwater;
 
@@ -247,6 +248,12 @@ bool Session::hasEntry(std::string_view entry) const {
   return impl->variants.front().findEntry(entry) != nullptr;
 }
 
+bool Session::takesShapes(std::string_view entry,
+                          const NamedTensors &inputs) const {
+  const VerifiedEntry *found = impl->variants.front().findEntry(entry);
+  return found && Extents(getRank()).bindInputs(*found, inputs).ok();
+}
+
 absl::StatusOr<NamedTensors> Session::call(std::string_view entry,
                                            const NamedTensors &inputs) {
   return impl->call({entry, inputs});
@@ -275,6 +282,16 @@ Session::getUpdatedStates(format::StateKind kind) const {
 
 std::vector<StateInfo> Session::getStates() const {
   return impl->shared.states.describe();
+}
+
+std::vector<std::string> Session::getUsedStates(std::string_view entry) const {
+  std::set<std::string> names;
+  for (const auto &variant : impl->variants)
+    if (const VerifiedEntry *found = variant.findEntry(entry))
+      for (const BufferUse &use : found->uses)
+        if (use.state)
+          names.emplace(text(use.state->name()));
+  return {names.begin(), names.end()};
 }
 
 absl::StatusOr<StateInfo> Session::getState(std::string_view name) const {

@@ -96,6 +96,20 @@ static Array shareOfWinner(Array g, Array low, Array high) {
   return where(less(high, low), 0, share);
 }
 
+/// Whether the model has provided for y = sqrt(x) being zero, by a maximum
+/// before or after it. Exporters spell distances and norms so, whose gradient
+/// is zero there.
+static bool isClampedRoot(Value x, Value y) {
+  auto floor = x.getDefiningOp<MaxOp>();
+  if (floor && getSplat(floor.getRhs()) == 0)
+    return true;
+  return llvm::any_of(y.getUsers(), [&](Operation *user) {
+    auto raised = dyn_cast<MaxOp>(user);
+    return (raised && getSplat(raised.getRhs()) > 0) ||
+           (isa<ReshapeOp>(user) && isClampedRoot(y, user->getResult(0)));
+  });
+}
+
 void RuleTable::addPointwise() {
   using A = Array;
   flat<SignOp, FloorOp, CeilOp, RoundOp>();
@@ -104,7 +118,12 @@ void RuleTable::addPointwise() {
   unary<ReluOp>([](A g, A, A y) { return where(lessOrEqual(y, 0), 0, g); });
   unary<ExpOp>([](A g, A, A y) { return g * y; });
   unary<LogOp>([](A g, A x, A) { return g / x; });
-  unary<SqrtOp>([](A g, A, A y) { return g / (y * 2); });
+  unary<SqrtOp>([](A g, A x, A y) {
+    if (!isClampedRoot(x, y))
+      return g / (y * 2);
+    Array isZero = equal(y, 0);
+    return where(isZero, 0, g / (where(isZero, 1, y) * 2));
+  });
   unary<TanhOp>([](A g, A, A y) { return g * (1 - square(y)); });
   unary<SigmoidOp>([](A g, A, A y) { return (1 - y) * y * g; });
   unary<SinOp>([](A g, A x, A) { return g * cos(x); });

@@ -172,6 +172,26 @@ def test_a_row_that_shifts_the_logits_is_a_buffer(headwater, shape, is_buffer):
     assert ("shift_grad" not in grad(headwater, model, {"ids": np.arange(6).reshape(2, 3)})[1]) == is_buffer
 
 
+@pytest.mark.parametrize(
+    ("nodes", "elements", "is_buffer"),
+    [
+        ("logs = LogSoftmax (h) terms = Mul (logs, c)", [1, 2, 0, 3], True),
+        ("p = Sigmoid (h) logs = Log (p) terms = Mul (c, logs)", [1, 2, 0, 3], True),
+        ("logs = LogSoftmax (h) terms = Mul (logs, c)", [1, 2, -1, 3], False),
+        ("p = Exp (h) logs = Log (p) terms = Mul (c, logs)", [1, 2, 1, 3], False),
+        ("logs = LogSoftmax (h) a = Mul (logs, c) price = Log (c) terms = Add (a, price)", [1, 2, 1, 3], False),
+        ("logs = LogSoftmax (h) scaled = Mul (logs, c) terms = Tanh (scaled)", [1, 2, 1, 3], False),
+    ],
+    ids=["classes", "positives", "signed", "no_probability", "learned_variance", "inner"],
+)
+def test_the_weights_of_a_spelled_out_loss_are_buffers(headwater, nodes, elements, is_buffer):
+    text = f"""model (float[n, 4] x) => (float loss) {{
+        h = MatMul (x, w) {nodes} loss = ReduceMean <keepdims = 0> (terms)
+    }}"""
+    model = write_model(text, {"w": random_floats(4, 4), "c": np.array(elements, np.float32)})
+    assert ("c_grad" not in grad(headwater, model, {"x": random_floats(2, 4)})[1]) == is_buffer
+
+
 ROOT = "sum = Add (spread, epsilon) root = Sqrt (sum)"
 
 

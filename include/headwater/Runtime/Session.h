@@ -91,6 +91,9 @@ public:
   std::vector<InputInfo> getInputs(std::string_view entry) const;
   bool hasEntry(std::string_view entry) const;
 
+  /// Whether the inputs' types and shapes suit an entry. Nothing runs.
+  bool takesShapes(std::string_view entry, const NamedTensors &inputs) const;
+
   /// Runs an entry and waits for its outputs. Inputs that it does not take are
   /// ignored; a missing or ill-formed one is an error that names it.
   absl::StatusOr<NamedTensors> call(std::string_view entry,
@@ -111,6 +114,8 @@ public:
   absl::StatusOr<Tensor> readState(std::string_view name);
   absl::Status writeState(std::string_view name, const Tensor &value);
   std::vector<StateInfo> getStates() const;
+  /// The sorted names of those that an entry reads or writes, in any variant.
+  std::vector<std::string> getUsedStates(std::string_view entry) const;
   absl::StatusOr<StateInfo> getState(std::string_view name) const;
 
   /// The calls made so far, on which dropout's masks depend. A checkpoint

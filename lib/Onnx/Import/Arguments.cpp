@@ -2,6 +2,7 @@
 
 #include "Importer.h"
 
+#include "Provenance.h"
 #include "Structure.h"
 
 #include "headwater/Dialect/Graph/Names.h"
@@ -146,17 +147,11 @@ Value Importer::importConstant(const onnx::TensorProto &tensor) {
 
 static constexpr StringLiteral kRoleKey = "headwater.role";
 
-static StringRef getMetadata(const onnx::ValueInfoProto &info, StringRef key) {
-  for (const onnx::StringStringEntryProto &entry : info.metadata_props())
-    if (entry.key() == key)
-      return entry.value();
-  return {};
-}
-
 void Importer::addWeights(Scope &scope) {
   MLIRContext *context = b.getContext();
   SmallVector<Model::Argument> weights;
   llvm::StringSet<> squashed = findSquashed(model.graph());
+  llvm::StringMap<bool> provenance = readProvenance(model.graph());
   bool hasParameters =
       llvm::any_of(model.graph().input(), [](const auto &input) {
         return !getMetadata(input, kRoleKey).empty();
@@ -168,7 +163,8 @@ void Importer::addWeights(Scope &scope) {
       return false;
     bool isParameter =
         type.isFloat() && type.getNumElements() != 0 &&
-        ((mayBeParameter && (type.getRank() > 0 || squashed.contains(name))) ||
+        ((mayBeParameter && (type.getRank() > 0 || squashed.contains(name) ||
+                             provenance.lookup(name))) ||
          isRequested(name));
     if (!isParameter && !file.getRoles().contains(name) &&
         type.getNumElements().getOffset() <= kMaxInlineElements)
@@ -216,6 +212,8 @@ void Importer::addWeights(Scope &scope) {
        llvm::zip(weights, Model::get(*module).addArguments(weights))) {
     scope.values[weight.name] = value;
     evaluator.addArgument(value, Needs::Weights);
+    if (provenance.contains(weight.name) && !provenance.lookup(weight.name))
+      buffers.insert(value);
     if (!written.contains(weight.name) || isRequested(weight.name))
       continue;
     buffers.insert(value);

@@ -9,10 +9,12 @@ headwater_compiler_sources(
   Import.cpp
   Importer.cpp
   InnerWeights.cpp
+  LossWeights.cpp
   Merge.cpp
   ModelFile.cpp
   Node.cpp
   Notes.cpp
+  Provenance.cpp
   Roles.cpp
   Rules.cpp
   Schemas.cpp

@@ -37,6 +37,10 @@ llvm::SmallVector<mlir::BlockArgument> findBuffers(graph::Model model,
 /// The weights that serve as the mean, variance or deviation of a norm.
 llvm::DenseSet<mlir::Value> findStatistics(graph::Model model);
 
+/// The vectors that do nothing but weigh the log-probabilities in a loss.
+llvm::DenseSet<mlir::Value> findLossWeights(graph::Model model,
+                                            ViewElements view);
+
 /// Whether `weight` is a mask, a grid of coordinates, or a table of sines and
 /// cosines of positions.
 bool isFixedTable(mlir::BlockArgument weight, ViewElements view);

@@ -139,11 +139,12 @@ SmallVector<BlockArgument> onnx_import::findBuffers(Model model,
   // After the last layer, a mean and a deviation are those of a likelihood.
   DenseSet<Value> statistics = findStatistics(model);
   llvm::set_intersect(statistics, projected);
+  DenseSet<Value> lossWeights = findLossWeights(model, view);
   return llvm::filter_to_vector(
       model.getArguments(), [&](BlockArgument weight) {
         return getRole(weight) == Role::Parameter && read.contains(weight) &&
                (!trained.contains(weight) || isFixedTable(weight, view) ||
-                statistics.contains(weight) ||
+                statistics.contains(weight) || lossWeights.contains(weight) ||
                 shiftsLogits(weight, vocabularies, projected));
       });
 }

@@ -64,13 +64,19 @@ headwater_error *headwater_open_in_group(const char *program,
 
 void headwater_close(headwater_session *session) { delete session; }
 
+static absl::Status requireEntry(const Session &session,
+                                 std::string_view entry) {
+  if (session.hasEntry(entry))
+    return absl::OkStatus();
+  return absl::NotFoundError(
+      fmt::format("the program has no entry named '{}'", entry));
+}
+
 headwater_error *headwater_list_inputs(headwater_session *session,
                                        const char *entry,
                                        headwater_tensors *inputs) {
-  return attempt({session, entry, inputs}, [&] {
-    if (!session->runtime->hasEntry(entry))
-      return absl::NotFoundError(
-          fmt::format("the program has no entry named '{}'", entry));
+  return attempt({session, entry, inputs}, [&]() -> absl::Status {
+    ABSL_RETURN_IF_ERROR(requireEntry(*session->runtime, entry));
     decltype(session->published) list;
     for (const InputInfo &input : session->runtime->getInputs(entry)) {
       std::vector<int64_t> shape;
@@ -125,6 +131,22 @@ headwater_error *headwater_list_states(headwater_session *session, int kinds,
     decltype(session->published) list;
     for (const StateInfo &state : session->runtime->getStates())
       if (kinds & getKind(state))
+        list.emplace_back(state.name,
+                          Tensor(state.dtype, state.shape, nullptr));
+    *states = session->publish(std::move(list));
+    return absl::OkStatus();
+  });
+}
+
+headwater_error *headwater_list_used_states(headwater_session *session,
+                                            const char *entry,
+                                            headwater_tensors *states) {
+  return attempt({session, entry, states}, [&]() -> absl::Status {
+    ABSL_RETURN_IF_ERROR(requireEntry(*session->runtime, entry));
+    std::vector<std::string> used = session->runtime->getUsedStates(entry);
+    decltype(session->published) list;
+    for (const StateInfo &state : session->runtime->getStates())
+      if (std::ranges::binary_search(used, state.name))
         list.emplace_back(state.name,
                           Tensor(state.dtype, state.shape, nullptr));
     *states = session->publish(std::move(list));

@@ -432,6 +432,23 @@ absl::Status headwater::checkTrainingFiles(const TrainingOptions &options) {
   return checkWritable(options.log);
 }
 
+/// Whether the entry takes the shape of a full batch and not that of an epoch's
+/// last, as when a loop over the rows has been unrolled.
+static bool refusesShortBatch(const Session &session, std::string_view entry,
+                              Dataset &dataset) {
+  auto takes = [&](int64_t position) {
+    absl::StatusOr<Dataset::Batch> batch = dataset.getBatch(position);
+    if (!batch.ok())
+      return true;
+    for (std::string_view name : {kLearningRateInput, kShareInput})
+      setScalar(batch->tensors, name, 1);
+    return session.takesShapes(entry, batch->tensors);
+  };
+  int64_t rows = dataset.getRowsPerEpoch(),
+          rest = rows % dataset.getBatchSize();
+  return rest > 0 && !takes(rows - rest) && takes(0);
+}
+
 static absl::StatusOr<Dataset> openData(const std::string &path,
                                         const Session &session,
                                         std::string_view entry,
@@ -441,7 +458,11 @@ static absl::StatusOr<Dataset> openData(const std::string &path,
     return input.name == kLearningRateInput || input.name == kShareInput;
   });
   ABSL_ASSIGN_OR_RETURN(auto file, TensorFile::open(path));
-  return Dataset::create(*file, inputs, batching);
+  ABSL_ASSIGN_OR_RETURN(Dataset dataset,
+                        Dataset::create(*file, inputs, batching));
+  if (refusesShortBatch(session, entry, dataset))
+    dataset.dropShortBatches();
+  return dataset;
 }
 
 /// The device's memory is free again when this returns.

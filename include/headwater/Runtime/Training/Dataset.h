@@ -37,6 +37,9 @@ public:
     return hasFixedBatchSize ? numRows % batchSize : 0;
   }
 
+  /// For a model that turns out to take only one size of batch.
+  void dropShortBatches() { hasFixedBatchSize = true; }
+
   struct Batch {
     NamedTensors tensors;
     int64_t numRows;

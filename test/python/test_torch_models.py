@@ -15,7 +15,7 @@ import transformers as hf
 from torch_models import assert_agrees, assert_close, move, regressor, rows
 
 import headwater.transformers as ours
-from headwater.torch import Module, TrainStep
+from headwater.torch import Module, TrainStep, Unsupported
 
 pytestmark = pytest.mark.usefixtures("package", "strict")
 sweep = pytest.mark.sweep
@@ -176,6 +176,32 @@ def test_a_loss_of_the_users_own(torch_device):
     assert actual == pytest.approx(expected, abs=1e-4)
 
 
+class Zeroing(hf.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **others):
+        model.get_output_embeddings().weight.data.zero_()
+
+
+class Watching(hf.TrainerCallback):
+    def on_optimizer_step(self, args, state, control, model, **others):
+        assert model.get_output_embeddings().weight.grad is not None
+
+
+@sweep
+@pytest.mark.parametrize("callback", [Zeroing, Watching])
+def test_callbacks_reach_weights_and_gradients(callback, torch_device):
+    Job("llama", torch_device).compare(0.01, settings=dict(bf16=True, max_steps=3), callbacks=[callback()])
+
+
+@sweep
+def test_clipping_counts_the_gradients_that_no_optimizer_takes(torch_device):
+    job, runs = Job("llama", torch_device), []
+    for library in ours, hf:
+        trainer = job.make(library, settings=dict(max_steps=6, max_grad_norm=0.1))
+        trainer.optimizer = torch.optim.SGD(trainer.model.get_output_embeddings().parameters(), 10)
+        runs.append(train(trainer))
+    assert runs[0] == pytest.approx(runs[1], abs=1e-4)
+
+
 @sweep
 def test_generation_and_a_new_model_for_each_trial(torch_device):
     job, settings = Job("t5", torch_device), dict(max_steps=3, predict_with_generate=True, generation_max_length=5)
@@ -237,3 +263,15 @@ def test_the_lightning_callback(torch_device):
     assert tasks[0].nodes == {"HeadwaterFunctionBackward"}
     assert "forward" not in vars(tasks[0].net)
     assert_close(tasks[0].state_dict(), tasks[1].state_dict())
+
+
+@sweep
+def test_a_forward_pass_that_reads_lightnings_counters_runs_in_pytorch():
+    import lightning
+
+    class Annealed(lightning.LightningModule):
+        def forward(self, x):
+            return x * self.current_epoch
+
+    with pytest.raises(Unsupported, match="uses its trainer"):
+        Module(Annealed(), strict=True)(torch.ones(2))

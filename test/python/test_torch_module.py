@@ -209,6 +209,51 @@ class DampedLog(torch.autograd.Function):
         return gradient * context.saved_tensors[0]
 
 
+class Clip(torch.autograd.Function):
+    """Passes small gradients as they are."""
+
+    @staticmethod
+    def forward(context, x):
+        return x * 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.clamp(-10, 10)
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clamp(-6, 6)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, factor):
+        context.factor = factor
+        return x * 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.factor, None
+
+
+def seeds_itself(net, x):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(1)
+        return x * torch.rand(3)
+
+
+def assigns_data(net, x):
+    y = x * 1
+    y.data = y.data.sign()
+    return y
+
+
 def write_through_complex(net, x):
     pairs = torch.stack([x, x], -1)
     torch.view_as_complex(pairs).mul_(2j)
@@ -227,6 +272,11 @@ UNSUPPORTED = {
     "Reversal, whose backward is not the derivative": lambda net, x: Reversal.apply(x),
     "Reversal, whose backward (is not the derivative|cannot be checked)": lambda net, x: reverse(x),
     "DampedLog, whose backward is not the derivative": lambda net, x: DampedLog.apply(x.exp().repeat(9)),
+    "Clip, whose backward is not the derivative": lambda net, x: Clip.apply(x),
+    "StraightThrough, whose backward is not the derivative": lambda net, x: StraightThrough.apply(x),
+    "ScaledGradient, whose backward is not": lambda net, x: ScaledGradient.apply(x, torch.tensor(-1)),
+    "seeds PyTorch's random numbers": seeds_itself,
+    r"an assignment to Tensor.data, at .*test_torch_module.py:\d+": assigns_data,
     "writing in place to complex numbers": write_through_complex,
     "the op aten.angle": lambda net, x: torch.complex(x, x + 1).angle(),
     "the op aten.i0.default, at": lambda net, x: torch.vmap(torch.i0)(x),
@@ -276,6 +326,32 @@ def test_a_bad_index_names_its_module(torch_device):
     compiled = Module(nn.Sequential(nn.Embedding(5, 2)).to(torch_device), strict=True)
     with pytest.raises(hw.Error, match="out of range in node /0/Gather"):
         compiled(torch.tensor([1, 7], device=torch_device)).sum().backward()
+
+
+@pytest.mark.parametrize("option", ["scale_grad_by_freq", "sparse"])
+def test_an_embedding_gives_the_gradient_that_it_asks_for(option, torch_device):
+    eager, ids = nn.Embedding(6, 3, 2, **{option: True}).to(torch_device), torch.tensor([[1, 1, 2], [3, 1, 5]])
+    compiled = Module(copy.deepcopy(eager), strict=True)
+    for model in compiled, eager:
+        model(ids.to(torch_device)).sin().sum().backward()
+    assert compiled.weight.grad.is_sparse == (option == "sparse")
+    torch.testing.assert_close(compiled.weight.grad.to_dense(), eager.weight.grad.to_dense())
+
+
+def in_part_exact(net, x):
+    rough = net.layer(x)
+    with torch.autocast(x.device.type, enabled=False):
+        heads = net.layer(x.cos())[None, None]
+        return rough.float(), F.scaled_dot_product_attention(heads, heads, heads)
+
+
+def test_a_region_without_autocast_stays_in_float32(torch_device):
+    torch.manual_seed(0)
+    model, x = Net(in_part_exact, layer=nn.Linear(8, 8)).to(torch_device), torch.randn(5, 8, device=torch_device)
+    with torch.autocast(torch_device, torch.bfloat16):
+        rough, exact = Module(model, strict=True)(x)
+    assert torch.equal(rough, rough.bfloat16().float())
+    torch.testing.assert_close(exact, model(x)[1])
 
 
 def broken(net, x):

@@ -113,6 +113,7 @@ METHODS: dict[str, list[Any]] = {
     "read_gradient": [c_char_p, POINTER(Tensor)],
     "evaluate": [POINTER(Tensors), c_size_t, POINTER(c_float)],
     "list_states": [c_int, POINTER(Tensors)],
+    "list_used_states": [c_char_p, POINTER(Tensors)],
     "read_state": [c_char_p, POINTER(Tensor)],
     "write_state": [POINTER(Tensor)],
     "save_weights": [c_char_p],

@@ -110,12 +110,19 @@ class Trainer(transformers.Trainer):
         own = "compute_loss", "training_step"
         is_stock = all(getattr(getattr(self, name), "__func__", None) is getattr(Trainer, name) for name in own)
         reads_gradients = any(
-            type(callback).on_pre_optimizer_step is not transformers.TrainerCallback.on_pre_optimizer_step
+            getattr(type(callback), event) is not getattr(transformers.TrainerCallback, event)
             for callback in self.callback_handler.callbacks
+            for event in ("on_pre_optimizer_step", "on_optimizer_step")
         )
         has_own_loss = self.compute_loss_func is not None or self.label_smoother is not None
         is_plain = (model.module if isinstance(model, DistributedDataParallel) else model) is self.model
-        return is_stock and is_plain and not (reads_gradients or has_own_loss)
+        return is_stock and is_plain and not (reads_gradients or has_own_loss or self._clips_others())
+
+    def _clips_others(self) -> bool:
+        """The stock loop clips by the gradients of all parameters, updated or not."""
+        updated = {id(weight) for group in self.optimizer.param_groups for weight in group["params"]}
+        has_others = any(weight.requires_grad and id(weight) not in updated for weight in self.model.parameters())
+        return has_others and (self.args.max_grad_norm or 0) > 0
 
     def _find_other_parallelism(self, model: torch.nn.Module) -> str:
         if isinstance(model, torch.nn.DataParallel):
@@ -173,6 +180,9 @@ class Trainer(transformers.Trainer):
             return super().training_step(model, inputs, num_items_in_batch)
 
         model.train()
+        # PyTorch does not record a write through `.data`, which a callback of the user's may have made.
+        if any(not type(each).__module__.startswith("transformers.") for each in self.callback_handler.callbacks):
+            self._step.refresh()
         inputs, weight = dict(self._prepare_inputs(inputs)), 1 / self.current_gradient_accumulation_steps
         if self.model_accepts_loss_kwargs and num_items_in_batch is not None:
             inputs["num_items_in_batch"] = torch.as_tensor(num_items_in_batch)

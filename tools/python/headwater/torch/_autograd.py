@@ -1,16 +1,16 @@
 """A function whose forward and backward passes are compiled, as one node of PyTorch's autograd."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._errors import Error
-from ._capture import Capture, Skeleton
-from ._check import check_against_eager, keep_buffers
+from ._capture import Capture
+from ._check import check_against_eager
 from ._fallback import Options, Unsupported
-from ._program import Frame, Program, draw_seed
+from ._pass import Pass
+from ._program import Program, draw_seed
 from ._specializer import Call, Specializer
 from ._tracing import is_tracing
 
@@ -18,75 +18,6 @@ IGNORED_CHECKPOINTS = (
     "gradient checkpointing saves no memory in a compiled model; to recompute, give a TrainStep a `memory_budget`, "
     "or set `headwater_memory_budget` in a Trainer's arguments"
 )
-
-
-class Pass:
-    """One forward pass, and what its backward pass needs.
-
-    A program is compiled for the outputs that get a gradient, which are not known until then. If the guess was wrong,
-    the forward pass is repeated in the right program, with the same random numbers.
-    """
-
-    def __init__(self, owner: "Differentiable", call: Call) -> None:
-        self.owner, self.call, self.capture = owner, call, call.capture
-        tensors = call.fingerprint.weights | call.inputs
-        needed = frozenset().union(*self.capture.outputs.values())
-        self.sources = {name: tensor for name, tensor in tensors.items() if name in needed}
-        self.seed = draw_seed(call.device) if self.capture.is_random else None
-        self.versions = [tensor._version for tensor in call.tensors if not tensor.is_inference()]
-        self.seeded = owner.guess_seeded(self.capture)
-        self.program = self.get_program()
-        self.frame: Frame | None = None
-        # The pass may read a buffer that it also updates, so a repetition starts from the same values.
-        self.buffers = [call.fingerprint.weights[name] for name in self.program.updated_names]
-        self.old_buffers = torch._foreach_mul(self.buffers, 1) if self.buffers else []
-
-    def find_reached(self) -> frozenset[str]:
-        """The sources that PyTorch would give a gradient."""
-        return frozenset().union(*(self.capture.outputs[name] for name in self.seeded))
-
-    def get_program(self) -> Program:
-        wrt = tuple(sorted(self.find_reached()))
-        return self.owner.specializer.get_program(self.call, backward_of=self.seeded, wrt=wrt)
-
-    def forward(self) -> list[torch.Tensor]:
-        self.frame = self.program.new_frame()
-        outputs = self.program.launch("forward", self.call.inputs, self.frame, self.seed)
-        self.program.note_updates()
-        return [outputs[name] for name in self.capture.outputs]
-
-    def backward(self, gradients: Mapping[str, torch.Tensor]) -> list[torch.Tensor | None]:
-        if tuple(gradients) != self.seeded:
-            self.seeded = self.owner.seeded[self.capture] = tuple(gradients)
-            self.frame, self.program = None, self.get_program()
-            with self.repeating():
-                self.forward()
-        seeds = {f"{name}_grad": gradient for name, gradient in gradients.items()}
-        results = self.program.launch("backward", seeds, self.frame)
-        # A program omits what it knows to be zero. Given None, an optimizer would skip the weight and DDP wait for it.
-        for name in self.find_reached():
-            if f"{name}_grad" not in results:
-                results[f"{name}_grad"] = torch.zeros_like(self.sources[name])
-        return [results.get(f"{name}_grad") for name in self.sources]
-
-    def backward_in_pytorch(self, gradients: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
-        if self.capture.is_random:
-            raise Error("Headwater cannot differentiate twice through dropout or other random ops")
-        specializer, keeps_graph = self.owner.specializer, torch.is_grad_enabled()
-        with self.repeating(), torch.enable_grad():
-            results = Skeleton(self.call.arguments.call(specializer.function, self.call.tensors)).tensors
-        outputs = [result for name, result in zip(self.capture.outputs, results) if name in gradients]
-        sources, seeds = list(self.sources.values()), list(gradients.values())
-        return torch.autograd.grad(outputs, sources, seeds, create_graph=keeps_graph, allow_unused=True)
-
-    @contextlib.contextmanager
-    def repeating(self) -> Iterator[None]:
-        if [tensor._version for tensor in self.call.tensors if not tensor.is_inference()] != self.versions:
-            raise Error("an input that the backward pass needs has been modified in place since the forward pass")
-        with keep_buffers(self.owner.specializer.module):
-            for buffer, old in zip(self.buffers, self.old_buffers):
-                buffer.data.copy_(old)
-            yield
 
 
 class HeadwaterFunction(torch.autograd.Function):
@@ -115,7 +46,7 @@ class HeadwaterFunction(torch.autograd.Function):
                 raise Unsupported("a backward pass with create_graph=True")
             return None, *run.backward(gradients)
         except Unsupported as reason:
-            run.owner.specializer.options.fall_back(reason)
+            run.specializer.options.fall_back(reason)
         return None, *run.backward_in_pytorch(gradients)
 
 
@@ -133,12 +64,6 @@ class Differentiable:
     def __reduce__(self) -> tuple[Any, ...]:
         return Differentiable, self.specializer.__reduce__()[1]
 
-    def guess_seeded(self, capture: Capture) -> tuple[str, ...]:
-        """At first, the loss if there seems to be one, and otherwise the main output."""
-        candidates = [name for name, sources in capture.outputs.items() if sources]
-        scalars = [name for name in candidates if name in capture.scalar_outputs]
-        return self.seeded.get(capture) or tuple((scalars or candidates)[:1])
-
     def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         call = self.specializer.find(args, kwargs)
         if self.specializer.options.check and call.capture not in self.checked:
@@ -154,7 +79,7 @@ class Differentiable:
             call = self.find(args, kwargs)
             if call.capture.has_checkpoints:
                 specializer.options.warn(IGNORED_CHECKPOINTS)
-            run = Pass(self, call) if any(call.capture.outputs.values()) else None
+            run = Pass(specializer, call, self.seeded) if any(call.capture.outputs.values()) else None
             program = run.program if run else specializer.get_program(call, inference=True)
         except Unsupported as reason:
             specializer.options.fall_back(reason)

@@ -22,27 +22,29 @@ class Arguments:
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self._leaves, self._structure = pytree.tree_flatten((tuple(args), dict(kwargs)))
-        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+        #: One that is given twice is listed once.
+        self.tensors = list({id(leaf): leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)}.values())
+        self._numbers = {id(tensor): number for number, tensor in enumerate(self.tensors)}
         self.grad_enabled = torch.is_grad_enabled()
         #: Two calls with the same signature differ only in the sizes and the elements of their tensors.
         self.signature = repr((self._structure, self.grad_enabled, *map(self._describe, self._leaves)))
 
     def _describe(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and is_plain(leaf):
-            return leaf.dtype, leaf.ndim, leaf.device.type, leaf.requires_grad and self.grad_enabled
+            needs_gradient = leaf.requires_grad and self.grad_enabled
+            return self._numbers[id(leaf)], leaf.dtype, leaf.ndim, leaf.device.type, needs_gradient
         if not isinstance(leaf, ATOMS):
             raise Unsupported(f"a call with an argument of type {type(leaf).__name__}")
         return leaf
 
     def name_tensors(self) -> list[str]:
         paths = pytree.tree_leaves_with_path((tuple(self.args), dict(self.kwargs)))
-        labels = [pytree.keystr(path[1:]).strip("[']") for path, leaf in paths if isinstance(leaf, torch.Tensor)]
-        return [f"input.{index}.{label}" for index, label in enumerate(labels)]
+        labels = {id(leaf): pytree.keystr(path[1:]).strip("[']") for path, leaf in reversed(paths)}
+        return [f"input.{index}.{labels[id(tensor)]}" for index, tensor in enumerate(self.tensors)]
 
     def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         """Calls the function with these tensors in place of the given ones."""
-        others = iter(tensors)
-        leaves = [next(others) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
+        leaves = [tensors[self._numbers[id(leaf)]] if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         return function(*args, **kwargs)
 
@@ -126,6 +128,9 @@ class Capture:
     used_names: frozenset[str] = frozenset()
     #: Whether the model asks for gradient checkpointing, of which the trace holds nothing.
     has_checkpoints: bool = False
+    #: Globs for the nodes that run where autocast is turned off.
+    float32_nodes: tuple[str, ...] = ()
+    sparse_gradients: frozenset[str] = frozenset()
     #: What makes the capture slower than PyTorch, if anything is known to.
     handicap: str = ""
 

@@ -29,9 +29,12 @@ class MismatchError(Error):
 def keep_buffers(module: torch.nn.Module) -> Iterator[None]:
     """Undoes what a forward pass does to running statistics."""
     saved = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    assigned = [(part._buffers, dict(part._buffers)) for part in module.modules()]
     try:
         yield
     finally:
+        for buffers, originals in assigned:
+            buffers.update(originals)
         for buffer, old in saved:
             buffer.data.copy_(old)
 

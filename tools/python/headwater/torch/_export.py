@@ -16,12 +16,14 @@ from torch.utils.checkpoint import checkpoint
 from . import _tracing
 from ._cache import stamp
 from ._capture import Arguments, Capture, Skeleton
+from ._effects import Effects
 from ._fallback import Unsupported, find_source_of, is_machinery
-from ._fingerprint import MAX_CONSTANT_ELEMENTS, is_library
+from ._fingerprint import MAX_CONSTANT_ELEMENTS, Fingerprint, is_library
 from ._functions import CustomFunctions
 from ._onnx import Graph, Translator, Value
 from ._onnx.slots import Slot
 from ._onnx.translator import get_shape, to_size
+from ._tensors import is_plain
 
 #: The number of an input, and of an axis.
 Axis = tuple[int, int]
@@ -40,16 +42,22 @@ class Root(torch.nn.Module):
 
 class Exporter:
     def __init__(
-        self, module: torch.nn.Module, function: Callable[..., Any], weights: dict[str, torch.Tensor], call: Arguments
+        self, module: torch.nn.Module, function: Callable[..., Any], fingerprint: Fingerprint, call: Arguments
     ) -> None:
-        self.module, self.function, self.weights, self.call = module, function, weights, call
+        self.module, self.function, self.weights, self.call = module, function, dict(fingerprint.weights), call
+        #: The parameters that the function uses, and that the fingerprint does not have among its weights.
+        self.adopted: dict[str, torch.Tensor] = {}
         self.graph = Graph()
         self.interceptor = _tracing.Interceptor()
         self.codes: set[CodeType] = set()
+        self.effects = Effects(fingerprint.places, self.codes)
         #: The inputs and weights that need a gradient, in the order of their bits in Value.varies.
         self.sources: list[str] = []
 
     def capture(self, dynamic: Collection[Axis], device: torch.device) -> Capture:
+        modules = torch.nn.modules.module
+        if self.call.grad_enabled and (modules._global_backward_hooks or modules._global_backward_pre_hooks):
+            raise Unsupported("a backward hook for all modules")
         for part in self.module.modules():
             if self.call.grad_enabled and (part._backward_hooks or part._backward_pre_hooks):
                 raise Unsupported(f"the backward hook of a {type(part).__name__}")
@@ -65,6 +73,7 @@ class Exporter:
                 if self.call.grad_enabled:
                     functions.refuse_unseen(self.codes)
                 functions.verify(device)
+                _tracing.refuse_hidden_state(self.codes)
         except Unsupported:
             raise
         except GuardOnDataDependentSymNode as error:
@@ -72,6 +81,8 @@ class Exporter:
         except Exception as error:
             problem = f"{type(error).__name__}: {(str(error).strip() or ' ').splitlines()[0]}"
             raise Unsupported(f"what torch.export cannot trace ({problem})", find_source_of(error)) from error
+        # What a backward method reads decides whether it may be left out.
+        self.codes |= functions.codes
         files = {code.co_filename for code in self.codes}
         capture.sources = {path: stamp(path) for path in sorted(files) if not is_machinery(path)}
         capture.used_names = list_used_names(self.codes)
@@ -87,21 +98,26 @@ class Exporter:
             for index, axis in sorted(dynamic):
                 size = tensors[index].shape[axis]
                 torch._check(size == sizes.setdefault((axis, given[index].shape[axis]), size))
-            with _tracing.refuse_side_effects(self.module), _tracing.record_code(self.codes), self.interceptor:
+            with (
+                _tracing.refuse_foreign_randomness(),
+                self.effects.watching(),
+                _tracing.record_code(self.codes),
+                self.interceptor,
+            ):
                 result = self.call.call(self.function, tensors)
             if torch.is_grad_enabled() != self.call.grad_enabled or torch.is_autocast_enabled(device_type):
                 raise Unsupported("code that leaves autograd or autocast switched")
             self.skeleton = Skeleton(result)
-            return self.skeleton.tensors
+            return self.effects.finish(self.skeleton.tensors)
 
         device_type = next(iter([*self.weights.values(), *given])).device.type
         examples = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in given]
         for example, tensor in zip(examples, given):
             example.requires_grad_(tensor.requires_grad and self.call.grad_enabled)
         shapes = [{axis: torch.export.Dim.AUTO for i, axis in dynamic if i == index} for index in range(len(given))]
-        return torch.export.export(
-            Root(self.module, run), tuple(examples), dynamic_shapes=(tuple(shapes),) if given else None, strict=False
-        )
+        with _tracing.keep_attributes(self.module):
+            root, dynamic_shapes = Root(self.module, run), (tuple(shapes),) if given else None
+            return torch.export.export(root, tuple(examples), dynamic_shapes=dynamic_shapes, strict=False)
 
     def add_input(self, name: str, fake: torch.Tensor, needs_gradient: bool, **metadata: str) -> Slot:
         varies = needs_gradient and self.call.grad_enabled
@@ -115,6 +131,9 @@ class Exporter:
         inputs = iter(zip(self.call.name_tensors(), self.call.tensors))
         self.slots: dict[str, Slot] = {}
         self.constants: list[Slot] = []
+        #: The weight that each of the graph's placeholders stands for.
+        self.placeholders: dict[str, str] = {}
+        parameters = {_tracing.locate(weight): weight for weight in self.interceptor.parameters.values()}
         for spec, fake in zip(program.graph_signature.input_specs, fakes):
             if spec.kind == InputKind.USER_INPUT:
                 name, tensor = next(inputs)
@@ -123,7 +142,13 @@ class Exporter:
             tensor = program.state_dict.get(spec.target, program.constants.get(spec.target))
             if not isinstance(tensor, torch.Tensor):
                 raise Unsupported(f"the object {spec.target}")
+            if spec.kind == InputKind.CONSTANT_TENSOR and is_plain(tensor):
+                tensor = parameters.get(_tracing.locate(tensor), tensor)
+            if isinstance(tensor, torch.nn.Parameter) and id(tensor) not in names:
+                names[id(tensor)] = name = f"headwater.outside.{len(self.weights)}"
+                self.weights[name] = self.adopted[name] = tensor
             if name := names.get(id(tensor), ""):
+                self.placeholders[spec.arg.name] = name
                 role = "parameter" if tensor.requires_grad else "buffer"
                 if name not in self.slots:
                     self.slots[name] = self.add_input(name, fake, tensor.requires_grad, role=role)
@@ -134,11 +159,12 @@ class Exporter:
                 self.constants.append(translator.define_constant(fake, tensor))
 
     def translate(self, program: torch.export.ExportedProgram) -> Capture:
+        self.effects.verify_caches(program)
         fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder", sort=False)]
         fake_mode = torch._guards.detect_fake_mode(fakes)
         translator = Translator(self.graph, fake_mode, self.interceptor.sources)
         self.bind_placeholders(program, translator, fakes)
-        values = translator.translate(program.graph_module, fakes)
+        values = translator.translate(program.graph_module, fakes)[: len(self.skeleton.tensors)]
         if any(slot.version for slot in self.constants):
             raise Unsupported("writing to a tensor that is no buffer of the model")
 
@@ -176,12 +202,27 @@ class Exporter:
             written_inputs=written_inputs,
             tables=self.graph.tables,
             is_random=self.graph.is_random,
+            float32_nodes=self.graph.float32_nodes,
+            sparse_gradients=self.find_sparse_gradients(program),
             handicap=self.graph.handicap,
             weight_order=[name for name in operands if name in self.weights],
             skeleton=self.skeleton.data,
             skeleton_sizes=list(map(spell, sizes)),
             skeleton_classes=self.skeleton.classes,
         )
+
+    def find_sparse_gradients(self, program: torch.export.ExportedProgram) -> frozenset[str]:
+        """The weights that are only looked up, by embeddings that ask for a sparse gradient."""
+        nodes = program.graph.find_nodes(op="placeholder", sort=False)
+        sparse: dict[str, list[bool]] = {}
+        for node in nodes:
+            sparse.setdefault(self.placeholders.get(node.name, ""), []).extend(map(is_sparse_lookup, node.users))
+        return frozenset(name for name, uses in sparse.items() if name and uses and all(uses))
+
+
+def is_sparse_lookup(node: torch.fx.Node) -> bool:
+    arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    return any(argument.name == "sparse" and given is True for argument, given in zip(arguments, node.args))
 
 
 def list_used_names(codes: Collection[CodeType]) -> frozenset[str]:

@@ -29,6 +29,10 @@ class Unsupported(Error):
         return f"Headwater cannot compile {self.what}" + (f", at {self.source}" if self.source else "")
 
 
+class SideEffect(Unsupported):
+    """A forward pass changes something that a trace cannot. It may do so only once."""
+
+
 class FallbackWarning(UserWarning):
     """Headwater cannot compile something, which therefore runs in PyTorch."""
 

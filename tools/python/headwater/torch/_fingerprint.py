@@ -4,6 +4,7 @@ That is the attributes of every module, the code of their classes, and the globa
 The same walk lists what to look at before each call, in order to notice a change.
 """
 
+import collections
 import dis
 import enum
 import functools
@@ -23,6 +24,7 @@ import torch
 from ._cache import stamp
 from ._engines import check_zero_stage, is_deepspeed_engine
 from ._fallback import Unsupported, is_machinery
+from ._places import Place
 from ._tensors import is_plain, to_bytes
 
 ATOMS = (
@@ -44,6 +46,8 @@ ATOMS = (
 MAX_OBJECTS = 500_000
 #: A larger tensor that is not one of the model's weights would be copied into the program.
 MAX_CONSTANT_ELEMENTS = 1 << 22
+#: A larger NumPy array takes too long to compare before each call.
+MAX_WATCHED_ELEMENTS = 1 << 16
 #: Where Lightning keeps the loop that runs a module.
 IGNORED_ATTRIBUTES = {"_trainer", "_fabric", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state"}
 #: A hash that a GenerationConfig keeps of itself, which is another in every process.
@@ -51,6 +55,8 @@ IGNORED_ATTRIBUTES |= {"_original_object_hash"}
 #: What Python itself keeps in classes.
 IGNORED_ATTRIBUTES |= {"_abc_impl", "__slotnames__"}
 MODULE_ATTRIBUTES = {"forward", *vars(torch.nn.Module())}
+#: The hooks that PyTorch calls for every module.
+GLOBAL_HOOKS = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
 
 
 def is_library(path: str | None) -> bool:
@@ -73,6 +79,11 @@ def list_names(code: types.CodeType, operations: Collection[str]) -> list[str]:
     return sorted(set(names))
 
 
+def list_slots(kind: type) -> list[str]:
+    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
 def is_opaque(item: Any) -> bool:
     """Whether an object changes from call to call, and leaves no mark on a trace. An engine is reached by its hooks."""
     is_own = getattr(type(item), "is_headwater_wrapper", False)
@@ -93,13 +104,21 @@ class Fingerprint:
     """Of a module, and of a function that calls it, at one moment.
 
     Given the names that its traces have used, it leaves out the other attributes and methods of the user's classes,
-    such as the counters and logs of a training loop.
+    such as the counters and logs of a training loop. `outside` has the parameters that are not the module's own.
     """
 
-    def __init__(self, module: torch.nn.Module, function: Callable[..., Any], used: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        function: Callable[..., Any],
+        outside: Mapping[str, torch.Tensor],
+        used: Collection[str] = (),
+    ) -> None:
         self._used = used
         #: Parameters and buffers. One that is tied goes by its first name.
         self.weights: dict[str, torch.Tensor] = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+        known = set(map(id, self.weights.values()))
+        self.weights |= {name: weight for name, weight in outside.items() if id(weight) not in known}
         for name, weight in self.weights.items():
             check_zero_stage(3 if hasattr(weight, "ds_status") else 0)
             if not is_plain(weight):
@@ -109,7 +128,10 @@ class Fingerprint:
         self._seen: dict[int, tuple[int, Any]] = {}
         self._views: list[Iterable[Any]] = []
         self._constants: list[torch.Tensor] = []
-        self._pending: list[Any] = [function, module]
+        self._arrays: list[np.ndarray] = []
+        #: Where a call could leave something behind.
+        self.places: list[Place] = []
+        self._pending: list[Any] = [GLOBAL_HOOKS, function, module]
         while self._pending and len(self._seen) < MAX_OBJECTS:
             self._visit(self._pending.pop())
 
@@ -122,8 +144,8 @@ class Fingerprint:
         return list(itertools.chain.from_iterable(self._views))
 
     def _list_tensors(self) -> list[Any]:
-        weights = [(weight.data_ptr(), weight.requires_grad) for weight in self.weights.values()]
-        return [weights, [constant._version for constant in self._constants]]
+        weights = [(weight.data_ptr(), weight.shape, weight.requires_grad) for weight in self.weights.values()]
+        return [weights, [constant._version for constant in self._constants], [a.tobytes() for a in self._arrays]]
 
     def is_current(self) -> bool:
         objects = self._list_objects()
@@ -150,15 +172,18 @@ class Fingerprint:
     def _describe(self, item: Any) -> None:
         if isinstance(item, dict | types.MappingProxyType):
             self._describe_mapping(item)
-        elif isinstance(item, list):
-            self._views.append(item)
+        elif isinstance(item, list | collections.deque):
+            self._watch(Place(item), item)
             self._note("list", then=item)
         elif isinstance(item, set | frozenset):
+            if isinstance(item, set):
+                self._watch(Place(item), item)
             self._note(sorted(repr(member) for member in item if isinstance(member, ATOMS)))
         elif isinstance(item, torch.Tensor):
             self._describe_tensor(item)
         elif isinstance(item, np.ndarray):
             self._note(item.shape, item.dtype, item.size <= MAX_CONSTANT_ELEMENTS and item.tobytes())
+            self._arrays += [item] * (item.size <= MAX_WATCHED_ELEMENTS)
         elif isinstance(item, types.FunctionType):
             self._describe_function(item)
         elif isinstance(item, types.CodeType):
@@ -178,15 +203,30 @@ class Fingerprint:
         elif isinstance(item, types.BuiltinFunctionType | torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             self._note(getattr(item, "__module__", ""), item.__name__)
         else:
-            slots = [getattr(item, name, None) for name in getattr(type(item), "__slots__", ())]
-            attributes = getattr(item, "__dict__", None)
-            if self._used and attributes and not is_library(get_file(type(item))):
-                self._describe_members(attributes)
-                attributes = None
-            self._note(then=(type(item), attributes, *slots))
+            self._describe_object(item)
 
-    def _describe_mapping(self, mapping: Mapping[Any, Any]) -> None:
-        self._views.append(mapping.values())
+    def _watch(self, place: Place, view: Iterable[Any]) -> None:
+        self.places.append(place)
+        self._views.append(view)
+
+    def _describe_object(self, item: Any) -> None:
+        is_filtered = self._used and not is_library(get_file(type(item)))
+        self._note(then=[type(item)])
+        if names := [name for name in list_slots(type(item)) if not is_filtered or self._matters(name)]:
+            slots = Place(item, names, item)
+            self._watch(slots, Probe(lambda: slots.read().values()))
+            self._note(then=slots.read().values())
+        attributes = getattr(item, "__dict__", None)
+        if not isinstance(attributes, dict) or id(attributes) in self._seen:
+            self._note(then=[attributes])
+        elif is_filtered:
+            self._describe_members(attributes)
+        else:
+            self._seen[id(attributes)] = len(self._seen), attributes
+            self._describe_mapping(attributes, item)
+
+    def _describe_mapping(self, mapping: Mapping[Any, Any], owner: Any = None) -> None:
+        self._watch(Place(mapping, owner=owner), mapping.values())
         kept = {key: value for key, value in mapping.items() if key not in IGNORED_ATTRIBUTES}
         self._note("dict", then=itertools.chain(kept, kept.values()))
 
@@ -209,6 +249,7 @@ class Fingerprint:
                 self._describe_patches(vars(sys.modules[kind.__module__]))
             return
         self._note(kind.__qualname__, then=kind.__bases__)
+        self.places.append(Place(kind, owner=kind))
         self._describe_members(vars(kind))
 
     def _describe_members(self, members: Mapping[str, Any]) -> None:
@@ -238,6 +279,7 @@ class Fingerprint:
         def read_cells() -> Iterator[Any]:
             return (cell.cell_contents for cell in cells if cell != types.CellType())
 
+        self.places += [Place(cell, [name], function) for name, cell in zip(code.co_freevars, cells)]
         if is_library(code.co_filename):
             self._note(function.__qualname__, stamp(code.co_filename), then=read_cells())
             return
@@ -247,5 +289,9 @@ class Fingerprint:
             if isinstance(module, types.ModuleType) and not is_library(get_file(module)):
                 places += [(vars(module), name) for name in list_names(code, ("LOAD_ATTR", "LOAD_METHOD"))]
         probe = Probe(lambda: itertools.chain(read_cells(), (space.get(name) for space, name in places)))
-        self._views.append(probe)
+        names = [
+            *list_names(code, ["STORE_GLOBAL"]),
+            *(name for space, name in places if space is function.__globals__),
+        ]
+        self._watch(Place(function.__globals__, names, function), probe)
         self._note(then=(code, function.__defaults__, function.__kwdefaults__, *probe))

@@ -23,6 +23,13 @@ DRAWS: tuple[Draw, ...] = (
     lambda shape: (0.1 + 0.8 * torch.rand(shape)) / max(1, math.prod(shape[-1:])) ** 0.5,
 )
 
+WIDE_DRAWS, WIDE_SEED = 8, 1000
+
+
+def draw_wide(shape: Sequence[int]) -> torch.Tensor:
+    """Numbers that reach beyond the bounds at which functions clip. Integers that go with them are zero."""
+    return torch.randn(shape) * 10 ** (3 * torch.rand(shape))
+
 
 def run_forward(kind: Any, args: Sequence[Any]) -> Any:
     """Runs the forward method of an autograd.Function as ordinary code, which autograd sees."""
@@ -47,6 +54,8 @@ class CustomFunctions:
     def __init__(self) -> None:
         self.calls: dict[str, tuple[Any, list[Callable[[Draw], Any]], str]] = {}
         self.intercepted: set[CodeType | None] = set()
+        #: Of the backward methods that were checked.
+        self.codes: set[CodeType] = set()
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -86,7 +95,7 @@ class CustomFunctions:
             return lambda _: arg.node.hint if isinstance(arg, torch.SymInt) else arg
         shape = [size.node.hint or 2 if isinstance(size, torch.SymInt) else size for size in arg.shape]
         if not arg.is_floating_point():
-            return lambda _: torch.randint(2, shape, device=arg.device).to(arg.dtype)
+            return lambda draw: torch.randint(2 - (draw is draw_wide), shape, device=arg.device).to(arg.dtype)
         return lambda draw: draw(shape).to(arg.device, arg.dtype).requires_grad_(arg.requires_grad)
 
     def verify(self, device: torch.device) -> None:
@@ -94,30 +103,47 @@ class CustomFunctions:
             with torch.random.fork_rng([device] * (device.type == "cuda")):
                 verdicts = (self.agrees(kind, [make(draw) for make in makers]) for draw in DRAWS)
                 verdict = next((verdict for verdict in verdicts if verdict is not None), None)
+                if verdict and not self.agrees_widely(kind, makers):
+                    verdict = False
+            self.codes |= {getattr(inspect.unwrap(kind.backward), "__code__", run_forward.__code__)}
             if verdict is None:
                 raise Unsupported(f"{kind.__name__}, whose backward cannot be checked on random numbers", source)
             if not verdict:
                 raise Unsupported(f"{kind.__name__}, whose backward is not the derivative of its forward", source)
 
+    @classmethod
+    def agrees_widely(cls, kind: Any, makers: Sequence[Callable[[Draw], Any]]) -> bool:
+        """Small arguments are drawn several times, so that some element is large."""
+        draws = ([make(draw_wide) for make in makers] for _ in range(WIDE_DRAWS))
+        for args in draws:
+            if cls.agrees(kind, args, is_wide=True) is False:
+                return False
+            if any(isinstance(arg, torch.Tensor) and arg.numel() > 100 for arg in args):
+                break
+        return True
+
     @staticmethod
-    def agrees(kind: Any, args: list[Any]) -> bool | None:
+    def agrees(kind: Any, args: list[Any], is_wide: bool = False) -> bool | None:
         """None if the arguments show nothing, as when they lie outside the function's domain."""
         sources = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
-        gradients = []
+        gradients, seed, scale = [], int(torch.randint(2**31, ())), WIDE_SEED if is_wide else 1
         for run in kind.apply, lambda *copies: run_forward(kind, copies):
-            torch.default_generator.manual_seed(0)
+            torch.default_generator.manual_seed(seed)
             try:
                 results = run(*(arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args))
                 results = results if isinstance(results, tuple) else [results]
                 results = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
-                seeds = [torch.randn(r.shape[-1:]).to(r).expand(r.shape) for r in results]
+                seeds = [(scale * torch.randn(r.shape[-1:])).to(r).expand(r.shape) for r in results]
                 gradients.append(torch.autograd.grad(results, sources, seeds, materialize_grads=True))
             except Exception:
                 return None
         is_telling = True
         for own, derived in zip(*gradients):
             is_finite = own.isfinite() & derived.isfinite()
-            if (own - derived)[is_finite].norm() > max(1e-4, 4 * torch.finfo(own.dtype).eps) * own[is_finite].norm():
+            tolerance = max(1e-2 if is_wide else 1e-4, 4 * torch.finfo(own.dtype).eps)
+            error, size = (float(part[is_finite].double().norm()) for part in (own - derived, own))
+            # Where a function is flat, both gradients are nothing but rounding.
+            if error > tolerance * max(size, is_wide * WIDE_SEED):
                 return False
             is_telling &= bool(is_finite.any()) or not own.numel()
         return is_telling or None

@@ -43,7 +43,8 @@ class Module(torch.nn.Module):
             raise TypeError(f"wrap the model in a Module first, and then give that to {type(model).__name__}")
         super().__init__()
         compiled = Differentiable(model, model, Options(precision, strict, check, flags))
-        self.__dict__.update({name: vars(model)[name] for name in CONTENTS}, training=model.training)
+        self.__dict__.update({name: vars(model)[name] for name in CONTENTS})
+        del self.__dict__["training"]
         self.__dict__.update(_model=model, forward=Forward(compiled, model.forward))
 
     @property
@@ -57,14 +58,22 @@ class Module(torch.nn.Module):
         return getattr(self._model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_model" in vars(self) and name not in vars(self) and hasattr(self._model, name):
+        # Libraries keep private notes on the module that they were given.
+        is_models = "_model" in vars(self) and (not name.startswith("_") or hasattr(self._model, name))
+        if is_models and name not in vars(self):
             setattr(self._model, name, value)
         else:
             super().__setattr__(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        delattr(self._model, name) if name not in vars(self) else super().__delattr__(name)
+
     def train(self, mode: bool = True) -> Self:
         self._model.train(mode)
-        self.training = mode
+        return self
+
+    def apply(self, function: Callable[[torch.nn.Module], None]) -> Self:
+        self._model.apply(function)
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:

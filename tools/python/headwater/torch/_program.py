@@ -1,6 +1,7 @@
 """A compiled capture, which runs on PyTorch's memory and in order with its stream."""
 
 import ctypes
+import functools
 import heapq
 import weakref
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from .._programs import find_programs, run_compiler, scratch_folder, spell_flags
 from ._cache import DiskCache, digest, stamp
 from ._capture import Capture
 from ._fallback import Unsupported
-from ._tensors import DTYPES_BY_NUMBER, make_bindable, view_of
+from ._tensors import DTYPES_BY_NUMBER, make_bindable, refuse_overlaps, view_of
 
 PROGRAMS: "weakref.WeakSet[Program]" = weakref.WeakSet()
 
@@ -106,6 +107,12 @@ class Program:
         self.runtime.call("wait")
         self.runtime.close()
 
+    @functools.cached_property
+    def backward_names(self) -> list[str]:
+        """The weights that the backward pass reads where they lie, and that the program does not update."""
+        names = (view.name for view in self.runtime.list("list_used_states", b"backward"))
+        return [name for name in names if name in self._fixed_names]
+
     def get_shard_start(self, state: str) -> int:
         start, total = ctypes.c_int64(), ctypes.c_int64()
         self.runtime.call("get_shard", state.encode(), byref(start), byref(total))
@@ -122,7 +129,8 @@ class Program:
             if tensor.device != self.device:
                 raise Unsupported(f"{name}, which is on {tensor.device} and not on {self.device}")
         if moved:
-            dense = {name: make_bindable(tensor) for name, tensor in moved.items()}
+            refuse_overlaps({name: states[name] for name in states if name not in self._fixed_names})
+            dense = {name: make_bindable(t, t.requires_grad and name in self._fixed_names) for name, t in moved.items()}
             self.runtime.call("wait")
             self.runtime.call("bind_states", Tensors.of(view_of(*state) for state in dense.items()))
             self._bound |= {name: (tensor.data, dense[name]) for name, tensor in moved.items()}

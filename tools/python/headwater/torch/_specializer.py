@@ -4,7 +4,7 @@ import functools
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from ._cache import DiskCache, digest, stamp
 from ._capture import Arguments, Capture
-from ._fallback import Options, Unsupported
+from ._fallback import Options, SideEffect, Unsupported
 from ._fingerprint import Fingerprint
 from ._program import Binary, Program
 
@@ -50,6 +50,15 @@ class Family:
 
 
 @dataclass
+class Pause:
+    """A side effect may end, as after a first call. While it lasts, the model is looked at ever more rarely."""
+
+    reason: SideEffect
+    length: int = 0
+    remaining: int = 0
+
+
+@dataclass
 class Call:
     """A call that a capture is right for."""
 
@@ -80,13 +89,29 @@ class Specializer:
         self._binaries: dict[tuple[Any, ...], Binary | Unsupported] = {}
         self._programs: dict[tuple[Binary, torch.device], Program] = {}
         self._attempts = 0
+        self._pauses: dict[str, Pause] = {}
+        #: The parameters that the function uses beside the module's.
+        self._outside: dict[str, torch.Tensor] = {}
         self._used_names: list[frozenset[str]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Specializer, (self.module, self.function, self.options)
 
     def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        arguments, fingerprint = Arguments(args, kwargs), self._get_fingerprint()
+        arguments = Arguments(args, kwargs)
+        pause = self._pauses.pop(arguments.signature, None)
+        if pause and pause.remaining:
+            self._pauses[arguments.signature] = replace(pause, remaining=pause.remaining - 1)
+            raise pause.reason.with_traceback(None)
+        try:
+            return self._find(arguments)
+        except SideEffect as reason:
+            length = 4 * pause.length + 3 if pause else 0
+            self._pauses[arguments.signature] = Pause(reason, length, length)
+            raise
+
+    def _find(self, arguments: Arguments) -> Call:
+        fingerprint = self._get_fingerprint()
         device = self._get_device(arguments, fingerprint)
         precision, tensors = self.options.get_precision(device), arguments.tensors
         if precision in ("bf16", "fp16") and any(w.dtype == torch.float32 for w in fingerprint.weights.values()):
@@ -96,7 +121,10 @@ class Specializer:
             ]
             if any(new is not old for new, old in zip(tensors, arguments.tensors)):
                 arguments = arguments.call(lambda *args, **kwargs: Arguments(args, kwargs), tensors)
+        outside_count = len(self._outside)
         capture = self._find_capture(arguments, fingerprint, device)
+        if len(self._outside) > outside_count:
+            fingerprint = self._get_fingerprint()
         if capture.handicap and not self.options.is_strict:
             raise Unsupported(f"{capture.handicap}, which only strict mode accepts")
         return Call(arguments, capture, fingerprint, device, precision, tensors)
@@ -106,7 +134,7 @@ class Specializer:
 
     def _get_fingerprint(self) -> Fingerprint:
         current = next((known for known in self._fingerprints if known.is_current()), None)
-        current = current or Fingerprint(self.module, self.function, self._get_used_names())
+        current = current or Fingerprint(self.module, self.function, self._outside, self._get_used_names())
         others = [known for known in self._fingerprints if known is not current]
         self._fingerprints = [current, *others][:MAX_FINGERPRINTS]
         return current
@@ -151,7 +179,7 @@ class Specializer:
         cache = DiskCache("captures")
         # Another process does not know yet which names matter.
         if self._get_used_names():
-            fingerprint = Fingerprint(self.module, self.function)
+            fingerprint = Fingerprint(self.module, self.function, self._outside)
         key = digest(describe_software(), fingerprint.digest, arguments.signature, torch.get_default_dtype())
         for capture in map(pickle.loads, cache.lookup(key)):
             if capture.accepts(arguments.tensors) and all(stamp(path) == s for path, s in capture.sources.items()):
@@ -159,10 +187,14 @@ class Specializer:
 
         from ._export import Exporter
 
-        capture = Exporter(self.module, self.function, fingerprint.weights, arguments).capture(dynamic, device)
+        exporter = Exporter(self.module, self.function, fingerprint, arguments)
+        capture = exporter.capture(dynamic, device)
         if not capture.accepts(arguments.tensors):
             raise Unsupported("a model whose trace does not hold for the sizes that it was made with")
-        if fingerprint.is_complete and not capture.skeleton_classes:
+        if exporter.adopted:
+            self._outside |= exporter.adopted
+            self._fingerprints.clear()
+        elif fingerprint.is_complete and not capture.skeleton_classes:
             cache.store(key, pickle.dumps(capture))
         return capture
 
@@ -171,6 +203,9 @@ class Specializer:
         if key not in self._binaries:
             try:
                 every_flag = dict(device=call.device.type, precision=call.precision) | flags | dict(self.options.flags)
+                if call.precision in ("bf16", "fp16") and call.capture.float32_nodes:
+                    own = every_flag.get("keep_float32", ())
+                    every_flag["keep_float32"] = *call.capture.float32_nodes, *([own] if isinstance(own, str) else own)
                 self._binaries[key] = Binary(call.capture, **every_flag)
             except Unsupported as failure:
                 self._binaries[key] = failure

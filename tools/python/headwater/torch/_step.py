@@ -275,6 +275,9 @@ class TrainStep:
         loss = self._sum_over_ranks(loss.detach())
         if updates:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            for weight in self.model.parameters():
+                if weight.grad is not None and weight.grad.is_sparse:
+                    weight.grad = weight.grad.to_dense()
             if self._ranks:
                 originals = {master: weight for weight, master in optimizer.masters.items()} if has_masters else {}
                 self._ranks.sum_gradients(originals.get(weight, weight) for weight in weights)
@@ -283,6 +286,8 @@ class TrainStep:
             limit = self.clip_norm or float("inf")
             clip = optimizer.clip_master_grads if has_masters else lambda n: torch.nn.utils.clip_grad_norm_(weights, n)
             self.grad_norm = clip(limit)
+            for weight in weights if isinstance(optimizer, torch.optim.SparseAdam) else ():
+                weight.grad = None if weight.grad is None else weight.grad.to_sparse(1)
             if is_scaled or has_masters or (loss + self.grad_norm).isfinite():
                 scaler.step(optimizer)
                 scaler.update()

@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,19 +39,29 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
     return ctypes.string_at(dense.data_ptr(), dense.nbytes)
 
 
-def make_bindable(tensor: torch.Tensor) -> torch.Tensor:
+def make_bindable(tensor: torch.Tensor, keeps_strides: bool) -> torch.Tensor:
     """The tensor's elements, dense and aligned.
 
     One that is strided, or mapped from an odd place in a file, is moved into memory of its own. A part of a larger
-    array, such as DeepSpeed's flat buffer, has to stay a part of it, and so gets a copy.
+    array, such as DeepSpeed's flat buffer, has to stay a part of it, and so gets a copy. So does one that
+    `keeps_strides`, as a fused optimizer needs of a weight whose moments it has already.
     """
     if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor.data
     with torch.inference_mode(False):
         dense, storage = tensor.data.clone(memory_format=torch.contiguous_format), tensor.untyped_storage()
-        if storage.nbytes() <= tensor.nbytes or not storage.resizable():
+        is_alone = storage.nbytes() <= tensor.nbytes or not storage.resizable()
+        if is_alone and (tensor.is_contiguous() or not keeps_strides):
             tensor.data = dense
     return dense
+
+
+def refuse_overlaps(tensors: Mapping[str, torch.Tensor]) -> None:
+    """A program updates all its states at once."""
+    spans = sorted((tensor.data_ptr(), tensor.nbytes, name) for name, tensor in tensors.items() if tensor.numel())
+    for (start, size, name), (later_start, _, later) in itertools.pairwise(spans):
+        if later_start < start + size:
+            raise Unsupported(f"an update of {name} and {later}, which share their memory")
 
 
 def to_npz(tensors: Mapping[str, torch.Tensor]) -> bytes:

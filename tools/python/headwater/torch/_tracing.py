@@ -1,6 +1,7 @@
 """Stands guard while a model is traced, over what a trace would silently get wrong."""
 
 import contextlib
+import inspect
 import io
 import logging
 import operator
@@ -8,7 +9,7 @@ import random
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import CodeType
 from typing import Any, ClassVar
 
@@ -71,8 +72,13 @@ def recur_by_layers(function: Any, x: torch.Tensor, start: Any, weights: Sequenc
     return x, *(torch.cat(states) for states in zip(*ends))
 
 
+def locate(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """What a tensor has in common with itself when it is detached."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 class Interceptor(TorchFunctionMode):
-    """Decides LayerDrop's `torch.rand([]) < 0`, and refuses hooks on gradients."""
+    """Decides LayerDrop's `torch.rand([]) < 0`, refuses hooks on gradients, and notes what torch.export overlooks."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -80,6 +86,8 @@ class Interceptor(TorchFunctionMode):
         self.size_tensors = SizeTensors()
         #: Where each function was first called. A graph knows only the lines of methods named `forward`.
         self.sources: dict[str, str] = {}
+        #: Those that were reached other than as attributes of the model. They come out of the trace as constants.
+        self.parameters: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "").strip("_")
@@ -87,6 +95,13 @@ class Interceptor(TorchFunctionMode):
             self.sources[name] = find_caller()
         if name in ("register_hook", "retain_grad", "backward"):
             raise Unsupported(f"a call of Tensor.{name}", find_caller())
+        if getattr(function, "__self__", None) is torch._C.TensorBase.data:
+            if name == "set":
+                raise Unsupported("an assignment to Tensor.data", find_caller())
+            function = torch.Tensor.detach
+        for arg in (*args, *(kwargs or {}).values()):
+            items = arg if isinstance(arg, list | tuple) else [arg]
+            self.parameters |= {id(item): item for item in items if type(item) is torch.nn.Parameter}
         is_comparison = name in ("lt", "le", "gt", "ge") and len(args) == 2 and type(args[1]) in (int, float)
         if is_comparison and args[0] is self.draw and not 0 < args[1] < 1:
             return (args[1] >= 1) == (name in ("lt", "le"))
@@ -141,29 +156,30 @@ def get_random_state() -> Any:
 
 
 @contextlib.contextmanager
-def refuse_side_effects(module: torch.nn.Module) -> Iterator[None]:
-    """A trace runs Python's part of the model once, and so cannot count calls, collect results or draw numbers."""
-
-    def list_state() -> dict[tuple[Any, str], Any]:
-        attributes = ((part, *item) for part in module.modules() for item in vars(part).items())
-        return {(part, name): type(v)(v) for part, name, v in attributes if type(v) in (int, float, list)}
-
-    before, random_state = list_state(), get_random_state()
-    try:
-        yield
-    finally:
-        after = list_state()
-        changed = [key for key, old in before.items() if key in after and not is_same(old, after[key])]
-        for part, name in changed:
-            vars(part)[name] = before[part, name]
-    if changed:
-        raise Unsupported(f"a forward pass that changes {type(changed[0][0]).__name__}.{changed[0][1]}")
-    if get_random_state() != random_state:
+def refuse_foreign_randomness() -> Iterator[None]:
+    before = get_random_state()
+    yield
+    if get_random_state() != before:
         raise Unsupported("a forward pass that draws random numbers from Python or NumPy")
 
 
-def is_same(old: Any, new: Any) -> bool:
-    return len(old) == len(new) if isinstance(old, list) and isinstance(new, list) else repr(old) == repr(new)
+@contextlib.contextmanager
+def keep_attributes(module: torch.nn.Module) -> Iterator[None]:
+    """torch.export leaves copies in place of lists and dictionaries, which their other holders would not share."""
+    saved = [(vars(part), dict(vars(part))) for part in module.modules()]
+    try:
+        yield
+    finally:
+        for attributes, old in saved:
+            attributes.update(old)
+
+
+def refuse_hidden_state(codes: Collection[CodeType]) -> None:
+    """Refuses code that reads or sets what no fingerprint sees."""
+    if inspect.unwrap(torch.manual_seed).__code__ in codes:
+        raise Unsupported("a forward pass that seeds PyTorch's random numbers")
+    if any("_trainer" in code.co_names for code in codes):
+        raise Unsupported("a forward pass that uses its trainer, as `current_epoch`, `global_step` and `log` do")
 
 
 @contextlib.contextmanager
@@ -186,6 +202,10 @@ def tracing(functions: CustomFunctions) -> Iterator[None]:
         # TorchScript would fix every size that it reads.
         stack.callback(setattr, torch.jit.ScriptFunction, "__call__", RUN_SCRIPT)
         torch.jit.ScriptFunction.__call__ = run_as_python
+        # When it fails, torch.export leaves a hook of its own here.
+        hooks = torch.nn.modules.module._global_buffer_registration_hooks
+        stack.callback(hooks.update, dict(hooks))
+        stack.callback(hooks.clear)
         stack.enter_context(functions.intercepting())
         CURRENT.is_tracing = True
         stack.callback(setattr, CURRENT, "is_tracing", False)

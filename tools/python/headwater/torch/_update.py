@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ._fallback import Unsupported
+from ._fingerprint import is_library
 from ._optimizers import AdamWMode, FP16Optimizer, FusedAdam
 from ._ranks import Ranks
 from ._shards import Shard
@@ -36,13 +38,22 @@ def name_method(optimizer: Any, group: dict[str, Any]) -> str:
     raise Unsupported(f"the optimizer {kind.__name__}")
 
 
+def is_stock(function: Any) -> bool:
+    """Whether it is a library's, as PyTorch's profiler and schedulers add, and wraps nothing of the user's."""
+    path = getattr(getattr(function, "__code__", None), "co_filename", None)
+    return bool(path) and is_library(path) and (not hasattr(function, "__wrapped__") or is_stock(function.__wrapped__))
+
+
 def find_method(optimizer: Any) -> str:
     """The optimizer's name as `--optimizer` takes it."""
     methods = {name_method(optimizer, group) for group in optimizer.param_groups}
     if len(methods) > 1:
         raise Unsupported("an optimizer whose groups follow different formulas")
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    shared = *_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or not all(map(is_stock, shared)):
         raise Unsupported("the hooks of an optimizer")
+    if "step" in vars(optimizer) and not is_stock(optimizer.step):
+        raise Unsupported("an optimizer whose method `step` has been replaced")
     return methods.pop()
 
 

@@ -17,6 +17,10 @@ from .._tensors import get_dtype_number, to_bytes
 
 OPSET = 23
 
+#: The ops that half precision would change, and what marks the names of those that it must not.
+PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "RNN", "GRU", "LSTM"}
+FLOAT32_MARK = "/float32"
+
 #: A number, or an expression in the sizes of tensors.
 Size: TypeAlias = int | sympy.Expr
 Shape: TypeAlias = tuple[Size, ...]
@@ -103,6 +107,9 @@ class Graph:
         self.dtype: Any = None
         self.shape: Shape = ()
         self.is_random = False
+        #: Whether the model has turned autocast off here, and globs for the nodes where it has.
+        self.keeps_float32 = False
+        self.float32_nodes: tuple[str, ...] = ()
         #: Names a translation that does more work than PyTorch.
         self.handicap = ""
         #: The elements of each constant that has axes. The compiler takes some of them for weights.
@@ -121,6 +128,8 @@ class Graph:
     ) -> list[Value]:
         """Adds a node with one result of each of `dtypes`."""
         name = f"{self.scope}/{op}_{len(self.proto.node)}"
+        if self.keeps_float32 and op in PRODUCTS:
+            name, self.float32_nodes = name + FLOAT32_MARK, (f"*{FLOAT32_MARK}",)
         varies = functools.reduce(operator.or_, (operand.varies for operand in operands if operand), 0)
         results = [Value(self, f"{name}:{i}", t, varies * t.is_floating_point) for i, t in enumerate(dtypes)]
         inputs = ["" if operand is None else operand.name for operand in operands]

@@ -20,9 +20,12 @@ rule("nonzero")(lambda g, x: x("NonZero", dtype=torch.int64).permute([1, 0]))
 
 @rule("embedding")
 def embedding(g: Graph, table: Value, ids: Value, padding: int, scales_by_frequency: bool, is_sparse: bool) -> Any:
-    if table.varies and (scales_by_frequency or is_sparse):
-        return NotImplemented
     rows = table("Gather", ids)
+    if table.varies and scales_by_frequency:
+        flat = ids.reshape([-1])
+        ones = g.full([math.prod(ids.shape)], 1, torch.int64)
+        counts = g.full(table.shape[:1], 0, torch.int64)("ScatterElements", flat, ones, reduction="add")
+        rows = rows.detach() + (rows - rows.detach()) / counts("Gather", ids).unsqueeze(-1)
     if padding < 0 or not table.varies:
         return rows
     return g.where(ids.equals(padding).unsqueeze(-1), select(g, table, 0, padding).detach(), rows)
@@ -42,7 +45,7 @@ def embedding_bag(
     padding: int | None,
 ) -> Any:
     summing, averaging = 0, 1
-    if mode not in (summing, averaging) or (table.varies and (scales_by_frequency or is_sparse)):
+    if mode not in (summing, averaging) or (table.varies and scales_by_frequency):
         return NotImplemented
     # An id's bag is the number of offsets up to its position, less one. Those past a last offset go into a spare bag.
     starts = g.full([ids.shape[0] + 1], 0, torch.int64)

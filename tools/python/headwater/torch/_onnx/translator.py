@@ -64,6 +64,7 @@ class Translator(TorchDispatchMode):
         self.graph, self.fake_mode, self.sources = graph, fake_mode, sources
         self.slots: dict[int, tuple[torch.Tensor, Slot]] = {}
         self.grad_enabled = True
+        self.autocasts = [True]
         self.depth = self.vmap_depth = 0
 
     def bind(self, fake: torch.Tensor, slot: Slot) -> Slot:
@@ -139,11 +140,15 @@ class Translator(TorchDispatchMode):
             self.grad_enabled = outer
             return results
         if name == "wrap_with_autocast":
-            return self.run(args[4], args[5:])
+            self.switch_autocast(args[2])
+            results = self.run(args[4], args[5:])
+            self.switch_autocast(None)
+            return results
         if name == "_set_grad_enabled":
             self.grad_enabled = args[0]
             return None
         if name in ("_enter_autocast", "_exit_autocast"):
+            self.switch_autocast(args[2] if name == "_enter_autocast" else None)
             return None
         if self.vmap_depth or getattr(op, "__module__", "") == "torch._functorch.predispatch":
             return self.run_mapped(op, name, args, kwargs)
@@ -155,6 +160,11 @@ class Translator(TorchDispatchMode):
         if isinstance(result, (*SYMBOLIC, int, float)):
             return result
         raise Unsupported(f"the op {name}")
+
+    def switch_autocast(self, enabled: bool | None) -> None:
+        """Enters a region with autocast on or off, or leaves the last one."""
+        self.autocasts.pop() if enabled is None else self.autocasts.append(enabled)
+        self.graph.keeps_float32 = not self.autocasts[-1]
 
     def run_mapped(self, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Under vmap, a node is run again, and PyTorch's batching rules turn it into ops on whole tensors."""

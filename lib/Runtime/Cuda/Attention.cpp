@@ -196,35 +196,43 @@ AttentionPlanner::prepareCudnn(const BoundAttention &op,
   return joinSteps("cuDNN", std::move(steps));
 }
 
-static AttentionParameters getParameters(const BoundAttention &op) {
+absl::StatusOr<AttentionParameters>
+AttentionPlanner::getParameters(const BoundAttention &op) {
+  DevicePointer slopes = 0;
+  if (!op.alibiSlopes.empty()) {
+    ABSL_ASSIGN_OR_RETURN(slopes, upload(op.alibiSlopes));
+  }
   auto [biasBatch, biasHeads, biasQueries] = getBiasSizes(op);
-  return {.sequences = getSequences(op),
-          .queryHeads = op.queryHeads,
-          .keyHeads = op.keyHeads,
-          .headSize = op.headSize,
-          .valueSize = op.valueSize,
-          .scale = op.scale,
-          .dropoutRatio = op.dropoutRatio,
-          .dropoutStream = op.dropoutStream,
-          .causal = op.causal,
-          .control = op.control,
-          .logSumExp = op.logSumExp,
-          .query = getOperand(op, op.query),
-          .key = getOperand(op, op.key),
-          .value = getOperand(op, op.value),
-          .result = getOperand(op, op.result),
-          .bias = toOperand(op.bias, op.biasType),
-          .resultGrad = getOperand(op, op.resultGrad),
-          .queryGrad = getOperand(op, op.queryGrad),
-          .keyGrad = getOperand(op, op.keyGrad),
-          .valueGrad = getOperand(op, op.valueGrad),
-          .biasGrad = toOperand(op.biasGrad, op.biasGradType),
-          .biasSizes = {biasBatch, biasHeads, biasQueries}};
+  return AttentionParameters{.sequences = getSequences(op),
+                             .queryHeads = op.queryHeads,
+                             .keyHeads = op.keyHeads,
+                             .headSize = op.headSize,
+                             .valueSize = op.valueSize,
+                             .scale = op.scale,
+                             .dropoutRatio = op.dropoutRatio,
+                             .dropoutStream = op.dropoutStream,
+                             .causal = op.causal,
+                             .control = op.control,
+                             .alibiSlopes = slopes,
+                             .logSumExp = op.logSumExp,
+                             .query = getOperand(op, op.query),
+                             .key = getOperand(op, op.key),
+                             .value = getOperand(op, op.value),
+                             .result = getOperand(op, op.result),
+                             .bias = toOperand(op.bias, op.biasType),
+                             .resultGrad = getOperand(op, op.resultGrad),
+                             .queryGrad = getOperand(op, op.queryGrad),
+                             .keyGrad = getOperand(op, op.keyGrad),
+                             .valueGrad = getOperand(op, op.valueGrad),
+                             .biasGrad =
+                                 toOperand(op.biasGrad, op.biasGradType),
+                             .biasSizes = {biasBatch, biasHeads, biasQueries}};
 }
 
 absl::StatusOr<Step> AttentionPlanner::prepareTiled(const BoundAttention &op) {
+  ABSL_ASSIGN_OR_RETURN(AttentionParameters parameters, getParameters(op));
   ABSL_ASSIGN_OR_RETURN(std::vector<Step> steps,
-                        tiledAttention.prepare(getParameters(op)));
+                        tiledAttention.prepare(parameters));
   ABSL_RETURN_IF_ERROR(addGapClearing(op, steps));
   return joinSteps("tiled", std::move(steps));
 }
@@ -239,10 +247,7 @@ AttentionPlanner::prepareFallback(const BoundAttention &op,
     fmt::print(stderr, "warning: an attention runs slowly, without cuDNN: {}\n",
                reason);
 
-  AttentionParameters parameters = getParameters(op);
-  if (!op.alibiSlopes.empty()) {
-    ABSL_ASSIGN_OR_RETURN(parameters.alibiSlopes, upload(op.alibiSlopes));
-  }
+  ABSL_ASSIGN_OR_RETURN(AttentionParameters parameters, getParameters(op));
   // Each kernel, and its warps.
   std::vector<std::pair<std::string, int64_t>> kernels = {
       {"attend", queries * countChunks(op.valueSize)}};
@@ -271,8 +276,10 @@ absl::StatusOr<Step> AttentionPlanner::prepare(const BoundAttention &op) {
 
   std::string refusal(findGradientObstacle(op));
   if (refusal.empty()) {
-    if (ShortAttention::suits(op))
-      return shortAttention.prepare(getParameters(op));
+    if (ShortAttention::suits(op)) {
+      ABSL_ASSIGN_OR_RETURN(AttentionParameters parameters, getParameters(op));
+      return shortAttention.prepare(parameters);
+    }
     if (tiledAttention.suits(op))
       return prepareTiled(op);
     if (dropsForOneQuery(op))

@@ -29,6 +29,7 @@ private:
 
   /// The address of a copy of `values` that lives as long as the device.
   absl::StatusOr<DevicePointer> upload(const std::vector<float> &values);
+  absl::StatusOr<AttentionParameters> getParameters(const BoundAttention &op);
 
   absl::StatusOr<Step> prepareCudnn(const BoundAttention &op,
                                     const CudnnAttention &graph,

@@ -170,6 +170,8 @@ struct TiledAttentionParameters {
   uint32_t threshold;
   /// The share of the others.
   float keptShare;
+  /// The elements of a head that the kernels compute.
+  uint32_t width;
   /// Of the longest sequence.
   uint32_t queryTiles, keyTiles;
   /// How many heads have their blocks sorted together, the longest first.

@@ -19,6 +19,12 @@ static constexpr char kBackwardPtx[] = {
 #embed "TiledBackward.ptx"
 };
 
+/// The head sizes below a tile's that have kernels of their own.
+static constexpr uint32_t kNarrowest = 32, kNarrow = 40;
+
+/// Two for each processor of an H100.
+static constexpr int64_t kResidentBlocks = 264;
+
 static int64_t countTiles(int64_t rows) { return countPieces(rows, kTile); }
 
 /// Whether the batch shares the bias, and its tiles stay cached.
@@ -41,11 +47,28 @@ static bool takesWholeHeads(int64_t heads, int64_t queries, int64_t keys) {
 /// backward pass has more to keep cached for each.
 static uint32_t countSortedHeads(bool isCausal, bool isBackward,
                                  int64_t tiles) {
-  constexpr int64_t residentBlocks = 264;
-  int64_t blocks = isBackward ? residentBlocks : 2 * residentBlocks;
+  int64_t blocks = isBackward ? kResidentBlocks : 2 * kResidentBlocks;
   return isCausal && tiles > 0
              ? std::max<int64_t>(blocks / countPairs(tiles), 1)
              : 1;
+}
+
+/// The narrowest kernels that take the heads.
+static uint32_t chooseWidth(const AttentionParameters &p) {
+  int64_t size = std::max(p.headSize, p.valueSize);
+  if (p.bias.address || p.alibiSlopes || size > kNarrow)
+    return kTile;
+  return size > kNarrowest ? kNarrow : kNarrowest;
+}
+
+/// The part of a kernel's name that gives its form, but for the type.
+static std::string nameForm(const TiledAttentionParameters &p) {
+  std::string name = p.threshold > 0 ? "Dropping" : "";
+  if (p.attention.bias.address)
+    return name + "Biased";
+  if (p.attention.alibiSlopes)
+    return name + "Sloped";
+  return p.width < kTile ? name + std::to_string(p.width) : name;
 }
 
 /// The kernels count a sequence's vectors in 32 bits.
@@ -65,6 +88,25 @@ static absl::Status checkSpans(const AttentionParameters &p) {
       "note: --deterministic leaves it to cuDNN");
 }
 
+static bool beatsCudnn(const BoundAttention &op) {
+  constexpr int64_t longestPacked = 1024, longestUnmasked = 1024;
+  int64_t length = std::max(op.queryLength, op.keyLength);
+  if (op.dropoutRatio > 0 || (op.isPacked() && length <= longestPacked))
+    return true;
+  if (op.bias)
+    return false;
+  int64_t heads = op.batch * op.queryHeads;
+  if (op.isBackward() && takesWholeHeads(heads, op.queryLength, op.keyLength))
+    return true;
+  // The blocks must fill the machine, and the queries their tiles.
+  int64_t tiles = countTiles(op.isBackward() ? op.keyLength : op.queryLength);
+  if (heads * countPairs(tiles) < kResidentBlocks || op.queryLength < kTile)
+    return false;
+  return !op.alibiSlopes.empty() ||
+         std::max(op.headSize, op.valueSize) <= kNarrow ||
+         (op.isBackward() && (op.causal || length <= longestUnmasked));
+}
+
 bool TiledAttention::suits(const BoundAttention &op) const {
   // Dropout's counter has room for this many positions, and its threshold must
   // be a finite float16.
@@ -72,21 +114,13 @@ bool TiledAttention::suits(const BoundAttention &op) const {
   constexpr float mostDropped = 0.95F;
   // The bias is divided by the scale.
   constexpr float leastScale = 1e-4F, mostScale = 1e4F;
-  // Without dropout, cuDNN is only slower where sequences are packed and not
-  // long, or in the backward pass of many short heads.
-  constexpr int64_t longestPacked = 1024;
   int64_t length = std::max(op.queryLength, op.keyLength);
-  int64_t heads = op.batch * op.queryHeads;
-  bool isFaster = op.dropoutRatio > 0 ||
-                  (op.isPacked() && length <= longestPacked) ||
-                  (op.isBackward() && !op.bias &&
-                   takesWholeHeads(heads, op.queryLength, op.keyLength));
   return context.gpu.architecture == 90 && !context.isDeterministic &&
-         isFaster && op.dropoutRatio <= mostDropped && op.scale >= leastScale &&
-         op.scale <= mostScale && op.alibiSlopes.empty() &&
+         beatsCudnn(op) && op.dropoutRatio <= mostDropped &&
+         op.scale >= leastScale && op.scale <= mostScale &&
          op.queryHeads == op.keyHeads &&
          std::max(op.headSize, op.valueSize) <= kTile && length <= longest &&
-         (!op.bias || suitsBias(op));
+         (!op.bias || (suitsBias(op) && op.alibiSlopes.empty()));
 }
 
 absl::StatusOr<Step>
@@ -96,8 +130,6 @@ TiledAttention::prepareLaunch(std::string name, int64_t blocks, int sharedBytes,
   std::string_view ptx =
       isBackward ? std::string_view(kBackwardPtx, sizeof(kBackwardPtx))
                  : std::string_view(kForwardPtx, sizeof(kForwardPtx));
-  if (parameters.biasTiles)
-    name += "Biased";
   name += parameters.attention.query.type == FloatType::BF16 ? "Bf16" : "F16";
   ABSL_ASSIGN_OR_RETURN(CUfunction function,
                         context.loadKernel(ptx, name, sharedBytes));
@@ -124,6 +156,7 @@ TiledAttention::prepare(const AttentionParameters &attention) {
       .attention = attention,
       .threshold = threshold,
       .keptShare = 1 - static_cast<float>(threshold) / kDropoutLevels,
+      .width = chooseWidth(attention),
       .queryTiles = static_cast<uint32_t>(queryTiles),
       .keyTiles = static_cast<uint32_t>(keyTiles),
       .sortedHeads = countSortedHeads(attention.causal, isBackward,
@@ -160,25 +193,26 @@ TiledAttention::prepare(const AttentionParameters &attention) {
   };
   int64_t queryPairs = heads * countPairs(queryTiles);
   int64_t biasPairs = isBiased ? countPairs(biasTiles) : 0;
-  std::string drops = threshold > 0 ? "Dropping" : "";
+  std::string form = nameForm(parameters),
+              start = isBiased ? "startBiased" : "start";
   if (!isBackward) {
-    ABSL_RETURN_IF_ERROR(add("arrange", biasPairs));
-    ABSL_RETURN_IF_ERROR(
-        add("attend" + drops, queryPairs, kForwardSharedBytes));
+    ABSL_RETURN_IF_ERROR(add("arrangeBiased", biasPairs));
+    ABSL_RETURN_IF_ERROR(add("attend" + form, queryPairs, kForwardSharedBytes));
     return steps;
   }
   int64_t biasGradPairs = parameters.biasGradTiles ? biasPairs : 0;
   if (takesWholeHeads(heads, lengths.queryLength, lengths.keyLength)) {
-    ABSL_RETURN_IF_ERROR(add("start", biasPairs));
+    ABSL_RETURN_IF_ERROR(add(start, biasPairs));
     ABSL_RETURN_IF_ERROR(
-        add("differentiateWhole" + drops, heads, kBackwardSharedBytes));
-    ABSL_RETURN_IF_ERROR(add("finish", biasGradPairs));
+        add("differentiateWhole" + form, heads, kBackwardSharedBytes));
+    ABSL_RETURN_IF_ERROR(add("finishBiased", biasGradPairs));
     return steps;
   }
-  ABSL_RETURN_IF_ERROR(add("start", biasPairs + heads * queryTiles));
-  ABSL_RETURN_IF_ERROR(add("differentiate" + drops,
-                           heads * countPairs(keyTiles), kBackwardSharedBytes));
-  ABSL_RETURN_IF_ERROR(
-      add("finish", isBiased ? biasGradPairs + queryPairs : 0, 2 * kTileBytes));
+  ABSL_RETURN_IF_ERROR(add(start, biasPairs + heads * queryTiles));
+  ABSL_RETURN_IF_ERROR(add("differentiate" + form, heads * countPairs(keyTiles),
+                           kBackwardSharedBytes));
+  ABSL_RETURN_IF_ERROR(add("finishBiased",
+                           isBiased ? biasGradPairs + queryPairs : 0,
+                           2 * kTileBytes));
   return steps;
 }

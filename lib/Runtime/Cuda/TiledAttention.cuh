@@ -3,8 +3,8 @@
 // pass computes the weights again from its log-sum-exps. The method is that of
 // Dao, "FlashAttention-2" (2023). This file has what the two passes share.
 //
-// A block has two groups of threads, and a processor has room for two blocks.
-// So one group's products run while others work on their scores.
+// A block has two groups of threads, and a processor has room for two blocks or
+// three. So one group's products run while others work on their scores.
 
 #ifndef HEADWATER_LIB_RUNTIME_CUDA_TILEDATTENTION_CUH
 #define HEADWATER_LIB_RUNTIME_CUDA_TILEDATTENTION_CUH
@@ -13,28 +13,46 @@
 
 #include "headwater/Runtime/AttentionSeed.h"
 
-/// Defines a kernel that may be launched before the one in front of it has
-/// ended.
-#define TILED_KERNEL(NAME, ...)                                                \
-  KERNEL __attribute__((flatten, launch_bounds(kTiledThreads, 2))) NAME(       \
-      const TiledAttentionParameters p) {                                      \
+/// Defines a kernel from the template BODY, given the fields of its form. It
+/// may be launched before the one in front of it has ended.
+#define TILED_KERNEL(NAME, BODY, ...)                                          \
+  KERNEL __attribute__((                                                       \
+      flatten,                                                                 \
+      launch_bounds(kTiledThreads, countResidentBlocks({__VA_ARGS__}))))       \
+  NAME(const TiledAttentionParameters p) {                                     \
     checkFirstTile();                                                          \
     awaitEarlierKernel();                                                      \
-    __VA_ARGS__(p);                                                            \
+    BODY<Form{__VA_ARGS__}>(p);                                                \
   }
 
-/// Defines NAME for each type, with and without a bias, from the template BODY.
-#define TILED_KERNELS(NAME, BODY, ...)                                         \
-  TILED_KERNEL(NAME##Bf16,                                                     \
-               BODY<FloatType::BF16, false __VA_OPT__(, ) __VA_ARGS__>)        \
-  TILED_KERNEL(NAME##F16,                                                      \
-               BODY<FloatType::F16, false __VA_OPT__(, ) __VA_ARGS__>)         \
-  TILED_KERNEL(NAME##BiasedBf16,                                               \
-               BODY<FloatType::BF16, true __VA_OPT__(, ) __VA_ARGS__>)         \
-  TILED_KERNEL(NAME##BiasedF16,                                                \
-               BODY<FloatType::F16, true __VA_OPT__(, ) __VA_ARGS__>)
+/// The same for each type.
+#define TILED_TYPES(NAME, BODY, ...)                                           \
+  TILED_KERNEL(NAME##Bf16, BODY, FloatType::BF16, __VA_ARGS__)                 \
+  TILED_KERNEL(NAME##F16, BODY, FloatType::F16, __VA_ARGS__)
+
+/// The same for each width and term. Only full width comes with a term.
+#define TILED_FORMS(NAME, BODY, DROPS)                                         \
+  TILED_TYPES(NAME##32, BODY, Term::None, 32, DROPS)                           \
+  TILED_TYPES(NAME##40, BODY, Term::None, 40, DROPS)                           \
+  TILED_TYPES(NAME, BODY, Term::None, kTile, DROPS)                            \
+  TILED_TYPES(NAME##Biased, BODY, Term::Bias, kTile, DROPS)                    \
+  TILED_TYPES(NAME##Sloped, BODY, Term::Alibi, kTile, DROPS)
 
 namespace headwater::cuda {
+
+/// What is added to the scores.
+enum class Term : uint8_t { None, Bias, Alibi };
+
+/// What a kernel knows when it is compiled.
+struct Form {
+  FloatType type;
+  Term term = Term::None;
+  /// The most elements of a head.
+  int width = kTile;
+  bool drops = false;
+
+  constexpr bool isBiased() const { return term == Term::Bias; }
+};
 
 /// One head of one sequence.
 struct Head {
@@ -194,6 +212,34 @@ private:
 //===----------------------------------------------------------------------===//
 // The bias
 //===----------------------------------------------------------------------===//
+
+/// ALiBi's term for one head. It is divided by the scale, so that products can
+/// start from it.
+class Ramp {
+public:
+  MEMBER Ramp(const Head &head, Term term)
+      : slope(term == Term::Alibi
+                  ? at<float>(head.p.alibiSlopes, head.head) / head.p.scale
+                  : 0) {}
+
+  /// For the queries and keys from these on. A row belongs to a query, unless
+  /// the strip is `Transposed`.
+  template <int Columns, bool Transposed>
+  MEMBER Strip<Columns> getStrip(int query, int key) const {
+    float step = Transposed ? -slope : slope;
+    int corner = (Transposed ? query - key : key - query) + getColumnOf(0, 0);
+    Strip<Columns> strip;
+    forEachElement<Columns>([&](int part, int i) {
+      strip.parts[part][i] =
+          __builtin_fmaf(step, static_cast<float>(8 * (part - i / 2) + i % 2),
+                         step * static_cast<float>(corner - getRowOf(0)));
+    });
+    return strip;
+  }
+
+private:
+  float slope;
+};
 
 /// Of the tiles at `address`, the one that has a score.
 DEVICE FloatTile &getBiasTile(const TiledAttentionParameters &p,

@@ -1,5 +1,5 @@
-// Attention on Hopper where cuDNN is slow: with dropout, over packed
-// sequences, or backward through many short heads.
+// Attention on Hopper where cuDNN is slow: with dropout, ALiBi or narrow heads,
+// over packed sequences, and in most backward passes.
 
 #ifndef HEADWATER_LIB_RUNTIME_CUDA_TILEDATTENTION_H
 #define HEADWATER_LIB_RUNTIME_CUDA_TILEDATTENTION_H

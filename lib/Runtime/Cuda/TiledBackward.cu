@@ -7,19 +7,19 @@
 using namespace headwater::cuda;
 using Parameters = TiledAttentionParameters;
 
-template <FloatType Type, bool Biased>
+template <Form F>
 DEVICE void start(const Parameters &p) {
-  uint32_t biasBlocks = Biased ? countPairs(BiasTask::countAll(p)) : 0;
+  uint32_t biasBlocks = F.isBiased() ? countPairs(BiasTask::countAll(p)) : 0;
   if (getBlock() < biasBlocks)
-    arrangeBias<Type, /*Transposed=*/true>(p);
+    arrangeBias<F.type, /*Transposed=*/true>(p);
   else
-    startNotes<Type>(p, getBlock() - biasBlocks);
+    startNotes<F.type>(p, getBlock() - biasBlocks);
 }
 
 /// A block takes two tiles of keys through their queries. Its scores are
 /// transposed, so that a group's rows are its keys. If it has the `Whole` head,
 /// it also starts and finishes the notes.
-template <FloatType Type, bool Biased, bool Drops, bool Whole>
+template <Form F, bool Whole>
 DEVICE void takeKeys(const Parameters &parameters, const Head &head,
                      int firstKey) {
   // Half a tile of queries at a time leaves registers for a second block.
@@ -63,7 +63,7 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
   if (Whole && firstKey == 0) {
     constexpr int kTilesAtOnce = 4;
     for (int query = 0; query < end; query += kTilesAtOnce * kTile)
-      noteStatistics<Type, kTilesAtOnce>(parameters, head, query);
+      noteStatistics<F.type, kTilesAtOnce>(parameters, head, query);
     __syncthreads();
   }
   if (begin < end)
@@ -72,14 +72,15 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
   int group = getGroup(), key = firstKey + group * kTile;
   float scale = p.scale * kLog2E;
   Dropout dropout(parameters, head);
-  Strip<kTile> keyGrad, valueGrad;
+  Ramp ramp(head, F.term);
+  Strip<F.width> keyGrad, valueGrad;
 
-  auto addQueryGrad = [&](unsigned query, Strip<kTile> &sum) INLINED {
+  auto addQueryGrad = [&](unsigned query, Strip<F.width> &sum) INLINED {
     auto addTiles = [&](int count) INLINED {
       beginProducts(sum);
 #pragma unroll
       for (int i = 0; i < count; ++i)
-        addMixedByColumns<Type>(sum, getStage(query) + (2 + i), keys + i);
+        addMixedByColumns<F.type>(sum, getStage(query) + (2 + i), keys + i);
       commitProducts();
       awaitProducts(sum);
     };
@@ -94,8 +95,8 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
     } else {
       float factor = p.scale / parameters.keptShare;
       meetInGroup(1 + group);
-      storeRows<Type>(head.ofQueries(p.queryGrad, p.headSize), query, sum,
-                      getStage(query) + 2, factor, factor);
+      storeRows<F.type>(head.ofQueries(p.queryGrad, p.headSize), query, sum,
+                        getStage(query) + 2, factor, factor);
     }
   };
 
@@ -104,27 +105,31 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
     Strip<kSlice> scores, grads;
     Squares levels[kSlice / 16] = {};
     auto drawLevels = [&]() INLINED {
-      if (!Drops)
+      if (!F.drops)
         return;
 #pragma unroll
       for (int k = 0; k < kSlice; k += 16)
         levels[k / 16] =
             dropout.drawTransposed(query + offset + k, key + getFirstRow());
     };
-    if constexpr (Biased) {
+    if constexpr (F.isBiased()) {
       scores = loadStrip<kSlice>(
           getBiasTile(parameters, parameters.biasTiles, head, query, key),
           offset);
       drawLevels();
       beginProducts(scores);
+    } else if constexpr (F.term == Term::Alibi) {
+      scores = ramp.getStrip<kSlice, /*Transposed=*/true>(query + offset, key);
+      beginProducts(scores);
     } else {
       beginProducts();
     }
-    multiplyRows<Type, /*Adds=*/Biased>(scores, keys + group, queries, offset);
-    multiplyRows<Type, /*Adds=*/false>(grads, values + group, resultGrad,
-                                       offset);
+    multiplyRows<F.type, F.width>(scores, keys + group, queries, offset,
+                                  /*adds=*/F.term != Term::None);
+    multiplyRows<F.type, F.width>(grads, values + group, resultGrad, offset,
+                                  /*adds=*/false);
     commitProducts();
-    if constexpr (!Biased)
+    if constexpr (!F.isBiased())
       drawLevels();
     awaitProducts(scores, grads);
 
@@ -144,11 +149,11 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
       for (int i = 0; i < 4; ++i) {
         // With a huge bias, the log-sum-exp is far from exact.
         float power = __builtin_fmaf(weights[i], scale, statistics[i % 2]);
-        weights[i] = exp2(Biased && power > 0 ? 0 : power);
+        weights[i] = exp2(F.isBiased() && power > 0 ? 0 : power);
         means[i] = weights[i] * statistics[2 + i % 2];
       }
 #pragma unroll
-      for (int row = 0; Drops && row < 2; ++row)
+      for (int row = 0; F.drops && row < 2; ++row)
         dropout.apply(levels[part / 2].pairs[part % 2 * 2 + row],
                       weights + 2 * row);
 #pragma unroll
@@ -157,7 +162,7 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
             __builtin_fmaf(weights[i], grads.parts[part][i], means[i]);
     }
 
-    if (Biased && parameters.biasGradTiles)
+    if (F.isBiased() && parameters.biasGradTiles)
       addStrip(
           getBiasTile(parameters, parameters.biasGradTiles, head, query, key),
           offset, grads);
@@ -165,15 +170,15 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
     Squares weights[kSlice / 16], scoreGrads[kSlice / 16];
 #pragma unroll
     for (int k = 0; k < kSlice; k += 16) {
-      weights[k / 16] = packSquares<Type>(scores, k);
-      scoreGrads[k / 16] = packSquares<Type>(grads, k);
+      weights[k / 16] = packSquares<F.type>(scores, k);
+      scoreGrads[k / 16] = packSquares<F.type>(grads, k);
       keep(queries + (2 + group), offset + k, scoreGrads[k / 16]);
     }
     beginProducts(keyGrad, valueGrad);
 #pragma unroll
     for (int k = 0; k < kSlice; k += 16) {
-      addMixed<Type>(valueGrad, weights[k / 16], resultGrad, offset + k);
-      addMixed<Type>(keyGrad, scoreGrads[k / 16], queries, offset + k);
+      addMixed<F.type>(valueGrad, weights[k / 16], resultGrad, offset + k);
+      addMixed<F.type>(keyGrad, scoreGrads[k / 16], queries, offset + k);
     }
     commitProducts();
     awaitProducts(keyGrad, valueGrad);
@@ -183,9 +188,9 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
   // both have found.
   for (int query = begin;; query += kTile) {
     bool hasTurn = query > begin && query / kTile % 2 == group;
-    Strip<kTile> queryGrad;
+    Strip<F.width> queryGrad;
     if (Whole && hasTurn && firstKey > 0)
-      queryGrad = loadStrip<kTile>(notes[query / kTile - 1].queryGrad, 0);
+      queryGrad = loadStrip<F.width>(notes[query / kTile - 1].queryGrad, 0);
     commitFetches();
     awaitTiles();
     if (query + kTile < end) {
@@ -204,16 +209,16 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
   }
 
   float factor = 1 / parameters.keptShare;
-  storeRows<Type>(head.ofKeys(p.valueGrad, p.valueSize), key, valueGrad,
-                  values + group, factor, factor);
+  storeRows<F.type>(head.ofKeys(p.valueGrad, p.valueSize), key, valueGrad,
+                    values + group, factor, factor);
   factor *= p.scale;
-  storeRows<Type>(head.ofKeys(p.keyGrad, p.headSize), key, keyGrad,
-                  values + group, factor, factor);
+  storeRows<F.type>(head.ofKeys(p.keyGrad, p.headSize), key, keyGrad,
+                    values + group, factor, factor);
 }
 
 /// The last block of a head finishes its notes while they are cached, unless
 /// there is a bias, and so one more launch anyway.
-template <FloatType Type, bool Biased, bool Drops>
+template <Form F>
 DEVICE void differentiate(const Parameters &p) {
   Turn turn(p, countPairs(p.keyTiles));
   Head head(p, turn.head);
@@ -222,26 +227,25 @@ DEVICE void differentiate(const Parameters &p) {
       head.keyCount == 0 ? 1 : countPairs((head.keyCount + kTile - 1) / kTile);
   if (turn.pair >= blocks)
     return;
-  takeKeys<Type, Biased, Drops, /*Whole=*/false>(p, head,
-                                                 turn.pair * 2 * kTile);
-  if (Biased || !isLastOfHead(p, head, blocks))
+  takeKeys<F, /*Whole=*/false>(p, head, turn.pair * 2 * kTile);
+  if (F.isBiased() || !isLastOfHead(p, head, blocks))
     return;
   constexpr int kTilesOfGroup = 3;
   for (int tile = 0; tile * kTile < head.queryCount; tile += 2 * kTilesOfGroup)
-    finishNotes<Type, kTilesOfGroup>(p, head, tile);
+    finishNotes<F, kTilesOfGroup>(p, head, tile);
 }
 
-template <FloatType Type, bool Biased, bool Drops>
+template <Form F>
 DEVICE void differentiateWhole(const Parameters &p) {
   Head head(p, getBlock());
   // Without keys, there are still the queries' zeros to store.
   for (int key = 0; key == 0 || key < head.keyCount; key += 2 * kTile) {
-    takeKeys<Type, Biased, Drops, /*Whole=*/true>(p, head, key);
+    takeKeys<F, /*Whole=*/true>(p, head, key);
     __syncthreads();
   }
 }
 
-template <FloatType Type>
+template <Form F>
 DEVICE void finishBias(const Parameters &p) {
   BiasTask task(p);
   if (!task.exists())
@@ -250,26 +254,28 @@ DEVICE void finishBias(const Parameters &p) {
   Strip<kTile> sums =
       loadStrip<kTile>(at<FloatTile>(p.biasGradTiles, task.number), 0);
   float factor = 1 / p.keptShare;
-  task.forEachScore</*Transposed=*/true>(
-      biasGrad, [&](int part, int i, int64_t offset) INLINED {
-        at<Half<Type>>(biasGrad.address, offset) = sums.parts[part][i] * factor;
-      });
+  task.forEachScore</*Transposed=*/true>(biasGrad, [&](int part, int i,
+                                                       int64_t offset) INLINED {
+    at<Half<F.type>>(biasGrad.address, offset) = sums.parts[part][i] * factor;
+  });
 }
 
-template <FloatType Type>
+template <Form F>
 DEVICE void finish(const Parameters &p) {
   if (p.biasGradTiles && getBlock() < countPairs(BiasTask::countAll(p)))
-    return finishBias<Type>(p);
+    return finishBias<F>(p);
   // The last sums are the likeliest to be cached.
   uint32_t block = countAllBlocks() - 1 - getBlock(),
            pairs = countPairs(p.queryTiles);
-  finishNotes<Type, 1>(p, Head(p, block / pairs), block % pairs * 2);
+  finishNotes<F, 1>(p, Head(p, block / pairs), block % pairs * 2);
 }
 
-TILED_KERNELS(start, start)
-TILED_KERNELS(differentiate, differentiate, /*Drops=*/false)
-TILED_KERNELS(differentiateDropping, differentiate, /*Drops=*/true)
-TILED_KERNELS(differentiateWhole, differentiateWhole, /*Drops=*/false)
-TILED_KERNELS(differentiateWholeDropping, differentiateWhole, /*Drops=*/true)
-TILED_KERNEL(finishBiasedBf16, finish<FloatType::BF16>)
-TILED_KERNEL(finishBiasedF16, finish<FloatType::F16>)
+static constexpr int countResidentBlocks(Form) { return 2; }
+
+TILED_TYPES(start, start)
+TILED_TYPES(startBiased, start, Term::Bias)
+TILED_FORMS(differentiate, differentiate, /*drops=*/false)
+TILED_FORMS(differentiateDropping, differentiate, /*drops=*/true)
+TILED_FORMS(differentiateWhole, differentiateWhole, /*drops=*/false)
+TILED_FORMS(differentiateWholeDropping, differentiateWhole, /*drops=*/true)
+TILED_TYPES(finishBiased, finish, Term::Bias)

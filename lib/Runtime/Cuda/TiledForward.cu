@@ -9,7 +9,8 @@ namespace {
 /// The softmax of a thread's two rows over the keys so far, in base 2.
 struct RunningSoftmax {
   /// Turns scores into weights, and scales what has been mixed to match.
-  MEMBER void advance(Strip<kTile> &scores, float scale, Strip<kTile> &mixed) {
+  template <int Width>
+  MEMBER void advance(Strip<kTile> &scores, float scale, Strip<Width> &mixed) {
     float next[] = {-kInfinity, -kInfinity};
     forEachElement<kTile>([&](int part, int i) {
       next[i / 2] = __builtin_fmaxf(next[i / 2], scores.parts[part][i]);
@@ -28,7 +29,7 @@ struct RunningSoftmax {
         reference[row] = next[row];
         total[row] *= change[row];
       }
-      forEachElement<kTile>(
+      forEachElement<Width>(
           [&](int part, int i) { mixed.parts[part][i] *= change[i / 2]; });
     }
     forEachElement<kTile>([&](int part, int i) {
@@ -52,7 +53,7 @@ DEVICE float multiplyApart(float x, float factor) {
 }
 
 /// A block has two tiles of queries, and goes through their keys.
-template <FloatType Type, bool Biased, bool Drops>
+template <Form F>
 DEVICE void attend(const Parameters &parameters) {
   const AttentionParameters &p = parameters.attention;
   uint32_t pairs = countPairs(parameters.queryTiles);
@@ -86,7 +87,8 @@ DEVICE void attend(const Parameters &parameters) {
   int group = getGroup(), query = firstQuery + group * kTile;
   Dropout dropout(parameters, head);
   RunningSoftmax softmax;
-  Strip<kTile> mixed;
+  Ramp ramp(head, F.term);
+  Strip<F.width> mixed;
   for (int key = 0; key < end; key += kTile) {
     awaitTiles<kKeyStages - 2>();
     fetchKeys(key + (kKeyStages - 1) * kTile);
@@ -97,24 +99,27 @@ DEVICE void attend(const Parameters &parameters) {
     Strip<kTile> scores;
     Squares levels[kTile / 16] = {};
     auto drawLevels = [&]() INLINED {
-      if (!Drops)
+      if (!F.drops)
         return;
 #pragma unroll
       for (int k = 0; k < kTile; k += 16)
         levels[k / 16] = dropout.draw(query + getFirstRow(), key + k);
     };
-    if constexpr (Biased) {
+    if constexpr (F.isBiased()) {
       scores = loadStrip<kTile>(
           getBiasTile(parameters, parameters.biasTiles, head, query, key), 0);
       drawLevels();
       beginProducts(scores);
+    } else if constexpr (F.term == Term::Alibi) {
+      scores = ramp.getStrip<kTile, /*Transposed=*/false>(query, key);
+      beginProducts(scores);
     } else {
       beginProducts();
     }
-    multiplyRows<Type, /*Adds=*/Biased>(scores, queries + group, getKeys(key),
-                                        0);
+    multiplyRows<F.type, F.width>(scores, queries + group, getKeys(key), 0,
+                                  /*adds=*/F.term != Term::None);
     commitProducts();
-    if constexpr (!Biased)
+    if constexpr (!F.isBiased())
       drawLevels();
     awaitProducts(scores);
 
@@ -125,25 +130,25 @@ DEVICE void attend(const Parameters &parameters) {
           scores.parts[part][i] = -kInfinity;
       });
     // A bias may be so large that a score less the largest must be exact.
-    if constexpr (Biased)
+    if constexpr (F.isBiased())
       forEachElement<kTile>([&](int part, int i) {
         scores.parts[part][i] =
             multiplyApart(scores.parts[part][i], p.scale * kLog2E);
       });
-    softmax.advance(scores, Biased ? 1 : p.scale * kLog2E, mixed);
+    softmax.advance(scores, F.isBiased() ? 1 : p.scale * kLog2E, mixed);
     Squares weights[kTile / 16];
 #pragma unroll
     for (int k = 0; k < kTile / 16; ++k)
-      weights[k] = packSquares<Type>(scores, 16 * k);
+      weights[k] = packSquares<F.type>(scores, 16 * k);
 #pragma unroll
-    for (int i = 0; Drops && i < kTile / 4; ++i)
+    for (int i = 0; F.drops && i < kTile / 4; ++i)
       weights[i / 4].pairs[i % 4] = dropout.apply(levels[i / 4].pairs[i % 4],
                                                   weights[i / 4].pairs[i % 4]);
 
     beginProducts(mixed);
 #pragma unroll
     for (int k = 0; k < kTile; k += 16)
-      addMixed<Type>(mixed, weights[k / 16], getKeys(key) + 1, k);
+      addMixed<F.type>(mixed, weights[k / 16], getKeys(key) + 1, k);
     commitProducts();
     awaitProducts(mixed);
   }
@@ -160,11 +165,20 @@ DEVICE void attend(const Parameters &parameters) {
           softmax.reference[row] / kLog2E + log(total);
   }
   awaitTiles();
-  storeRows<Type>(head.ofQueries(p.result, p.valueSize), query, mixed,
-                  queries + group, factors[0], factors[1]);
+  storeRows<F.type>(head.ofQueries(p.result, p.valueSize), query, mixed,
+                    queries + group, factors[0], factors[1]);
 }
 
-TILED_KERNELS(attend, attend, /*Drops=*/false)
-TILED_KERNELS(attendDropping, attend, /*Drops=*/true)
-TILED_KERNEL(arrangeBiasedBf16, arrangeBias<FloatType::BF16, false>)
-TILED_KERNEL(arrangeBiasedF16, arrangeBias<FloatType::F16, false>)
+template <Form F>
+DEVICE void arrange(const Parameters &p) {
+  arrangeBias<F.type, /*Transposed=*/false>(p);
+}
+
+/// Narrow heads leave registers for a third block, unless dropout takes them.
+static constexpr int countResidentBlocks(Form form) {
+  return form.width < kTile && !form.drops ? 3 : 2;
+}
+
+TILED_FORMS(attend, attend, /*drops=*/false)
+TILED_FORMS(attendDropping, attend, /*drops=*/true)
+TILED_TYPES(arrangeBiased, arrange, Term::Bias)

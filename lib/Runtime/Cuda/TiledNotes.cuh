@@ -75,9 +75,9 @@ DEVICE void startNotes(const TiledAttentionParameters &p, uint32_t block) {
   noteStatistics<Type, 1>(p, head, tile * kTile);
   auto *sums =
       reinterpret_cast<Floats *>(getNotes(p, head)[tile].queryGrad.elements);
-#pragma unroll
-  for (int i = 0; i < kTile * kTile / 4; i += kTiledThreads)
-    sums[i + getThreadInBlock()] = 0;
+  for (uint32_t i = getThreadInBlock(); i < kTile * p.width / 4;
+       i += kTiledThreads)
+    sums[i] = 0;
 }
 
 /// Whether all others of the head's `blocks` have asked before. If so, this one
@@ -106,23 +106,23 @@ DEVICE void forgetStrip(FloatTile &tile) {
 
 /// Each group stores the gradient of `Tiles` tiles of queries. They take turns
 /// from the tile `first` on.
-template <FloatType Type, int Tiles>
+template <Form F, int Tiles>
 DEVICE void finishNotes(const TiledAttentionParameters &parameters,
                         const Head &head, int first) {
   const AttentionParameters &p = parameters.attention;
   TileNotes *notes = getNotes(parameters, head);
   float factor = p.scale / parameters.keptShare;
   int group = getGroup();
-  Strip<kTile> sums[Tiles];
+  Strip<F.width> sums[Tiles];
 #pragma unroll
   for (int i = 0; i < Tiles; ++i)
     if (int tile = first + 2 * i + group; tile * kTile < head.queryCount)
-      sums[i] = loadStrip<kTile>(notes[tile].queryGrad, 0);
+      sums[i] = loadStrip<F.width>(notes[tile].queryGrad, 0);
 #pragma unroll
   for (int i = 0; i < Tiles; ++i)
     if (int tile = first + 2 * i + group; tile * kTile < head.queryCount) {
-      storeRows<Type>(head.ofQueries(p.queryGrad, p.headSize), tile * kTile,
-                      sums[i], getFixedFirstTile() + group, factor, factor);
+      storeRows<F.type>(head.ofQueries(p.queryGrad, p.headSize), tile * kTile,
+                        sums[i], getFixedFirstTile() + group, factor, factor);
       forgetStrip(notes[tile].queryGrad);
     }
 }

@@ -182,14 +182,16 @@ DEVICE Squares takeTransposed(Tile tile, int row) {
 
 /// Stores a group's strips as the rows from `first` on, by way of a spare tile.
 /// The factors are for a thread's upper and lower row.
-template <FloatType Type>
-DEVICE void storeRows(const Rows &rows, int first, Strip<kTile> &strip,
+template <FloatType Type, int Columns>
+DEVICE void storeRows(const Rows &rows, int first, const Strip<Columns> &strip,
                       Tile spare, float upper, float lower) {
-  forEachElement<kTile>(
-      [&](int part, int i) { strip.parts[part][i] *= i < 2 ? upper : lower; });
+  Strip<kTile> scaled;
+  forEachElement<Columns>([&](int part, int i) {
+    scaled.parts[part][i] = strip.parts[part][i] * (i < 2 ? upper : lower);
+  });
 #pragma unroll
-  for (int column = 0; column < kTile; column += 16)
-    keep(spare, column, packSquares<Type>(strip, column));
+  for (int column = 0; column < Columns; column += 16)
+    keep(spare, column, packSquares<Type>(scaled, column));
   __nvvm_bar_warp_sync(~0U);
 #pragma unroll
   for (int step = 0; step < 16; step += kWarpSize / 8) {
@@ -226,9 +228,10 @@ DEVICE Strip<Columns> loadStrip(FloatTile &tile, int column) {
   return strip;
 }
 
-DEVICE void storeStrip(FloatTile &tile, const Strip<kTile> &strip) {
+template <int Columns>
+DEVICE void storeStrip(FloatTile &tile, const Strip<Columns> &strip) {
 #pragma unroll
-  for (int part = 0; part < kTile / 8; ++part)
+  for (int part = 0; part < Columns / 8; ++part)
     *locate(tile, 8 * part) = __builtin_bit_cast(Floats, strip.parts[part]);
 }
 
@@ -284,10 +287,12 @@ DEVICE void awaitEarlierProducts() {
 #define PART(MODE, I) MODE(sum.parts[I][0]), MODE(sum.parts[I][1]), MODE(sum.parts[I][2]), MODE(sum.parts[I][3])
 #define PARTS(MODE, I) PART(MODE, I), PART(MODE, (I) + 1), PART(MODE, (I) + 2), PART(MODE, (I) + 3)
 #define SUMS32(MODE) PARTS(MODE, 0)
+#define SUMS40(MODE) SUMS32(MODE), PART(MODE, 4)
 #define SUMS64(MODE) SUMS32(MODE), PARTS(MODE, 4)
 #define SUMS192(MODE) SUMS64(MODE), PARTS(MODE, 8), PARTS(MODE, 12), PARTS(MODE, 16), PARTS(MODE, 20)
 #define LIST32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define LIST64 LIST32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LIST40 LIST32 ", %16, %17, %18, %19"
+#define LIST64 LIST40 ", %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define LIST192 LIST64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
@@ -297,52 +302,62 @@ DEVICE void awaitEarlierProducts() {
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." TYPE    \
                "." TYPE " {" LIST##COLUMNS "}, " OPERANDS ";"                  \
                : SUMS##COLUMNS(MODE) : __VA_ARGS__)
+#define MULTIPLY_INTO(COLUMNS, ...)                                            \
+  if constexpr (Columns == (COLUMNS) && Type == FloatType::BF16)               \
+    MULTIPLY_AS("bf16", COLUMNS, __VA_ARGS__);                                 \
+  else if constexpr (Columns == (COLUMNS))                                     \
+    MULTIPLY_AS("f16", COLUMNS, __VA_ARGS__);
 #define MULTIPLY(...)                                                          \
   do {                                                                         \
-    if constexpr (Type == FloatType::BF16)                                     \
-      MULTIPLY_AS("bf16", __VA_ARGS__);                                        \
-    else                                                                       \
-      MULTIPLY_AS("f16", __VA_ARGS__);                                         \
+    static_assert(Columns == 32 || Columns == 40 || Columns == 64 ||           \
+                  Columns == 192);                                             \
+    MULTIPLY_INTO(32, __VA_ARGS__) MULTIPLY_INTO(40, __VA_ARGS__)              \
+    MULTIPLY_INTO(64, __VA_ARGS__) MULTIPLY_INTO(192, __VA_ARGS__)             \
   } while (false)
 // clang-format on
 
-/// sum = left . right^T, or += if it `Adds`, for as many of the right rows as
-/// it has columns, from `first` on.
-template <FloatType Type, bool Adds, int Columns>
-DEVICE void multiplyRows(Strip<Columns> &sum, Tile left, Tile right,
-                         int first) {
+/// sum = lhs . rhs, or += if it `adds`, along 16 elements. These lie in a row
+/// of each factor, unless it is transposed.
+template <FloatType Type, bool LhsTransposed, bool RhsTransposed, int Columns>
+DEVICE void multiply(Strip<Columns> &sum, uint64_t lhs, uint64_t rhs,
+                     bool adds) {
+  constexpr int kLeft = LhsTransposed, kRight = RhsTransposed;
+  if (adds)
+    MULTIPLY("+f", "%[l], %[r], 1, 1, 1, %[lt], %[rt]", [l] "l"(lhs),
+             [r] "l"(rhs), [lt] "n"(kLeft), [rt] "n"(kRight));
+  else
+    MULTIPLY("=f", "%[l], %[r], 0, 1, 1, %[lt], %[rt]", [l] "l"(lhs),
+             [r] "l"(rhs), [lt] "n"(kLeft), [rt] "n"(kRight));
+}
+
+/// sum = left . right^T, or += if it `adds`, for as many of the right rows as
+/// it has columns, from `first` on. Rows are zero after `Width` elements.
+template <FloatType Type, int Width, int Columns>
+DEVICE void multiplyRows(Strip<Columns> &sum, Tile left, Tile right, int first,
+                         bool adds) {
 #pragma unroll
-  for (int k = 0; k < kTile; k += 16) {
-    uint64_t lhs = left.describe(0, k), rhs = right.describe(first, k);
-    if (k == 0 && !Adds) {
-      if constexpr (Columns == 32)
-        MULTIPLY(32, "=f", "%16, %17, 0, 1, 1, 0, 0", "l"(lhs), "l"(rhs));
-      else
-        MULTIPLY(64, "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(lhs), "l"(rhs));
-    } else if constexpr (Columns == 32) {
-      MULTIPLY(32, "+f", "%16, %17, 1, 1, 1, 0, 0", "l"(lhs), "l"(rhs));
-    } else {
-      MULTIPLY(64, "+f", "%32, %33, 1, 1, 1, 0, 0", "l"(lhs), "l"(rhs));
-    }
-  }
+  for (int k = 0; k < Width; k += 16)
+    multiply<Type, false, false>(sum, left.describe(0, k),
+                                 right.describe(first, k), adds || k > 0);
 }
 
 /// sum += weights . tile, for the tile's 16 rows from `first` on.
-template <FloatType Type>
-DEVICE void addMixed(Strip<kTile> &sum, const Squares &weights, Tile tile,
+template <FloatType Type, int Columns>
+DEVICE void addMixed(Strip<Columns> &sum, const Squares &weights, Tile tile,
                      int first) {
-  MULTIPLY(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1",
-           "r"(weights.pairs[0]), "r"(weights.pairs[1]), "r"(weights.pairs[2]),
-           "r"(weights.pairs[3]), "l"(tile.describe(first, 0)));
+  const uint32_t *pairs = weights.pairs;
+  MULTIPLY("+f", "{%[a], %[b], %[c], %[d]}, %[r], 1, 1, 1, 1",
+           [a] "r"(pairs[0]), [b] "r"(pairs[1]), [c] "r"(pairs[2]),
+           [d] "r"(pairs[3]), [r] "l"(tile.describe(first, 0)));
 }
 
 /// sum += weights^T . tile
-template <FloatType Type>
-DEVICE void addMixedByColumns(Strip<kTile> &sum, Tile weights, Tile tile) {
+template <FloatType Type, int Columns>
+DEVICE void addMixedByColumns(Strip<Columns> &sum, Tile weights, Tile tile) {
 #pragma unroll
   for (int k = 0; k < kTile; k += 16)
-    MULTIPLY(64, "+f", "%32, %33, 1, 1, 1, 1, 1", "l"(weights.describe(k, 0)),
-             "l"(tile.describe(k, 0)));
+    multiply<Type, true, true>(sum, weights.describe(k, 0), tile.describe(k, 0),
+                               /*adds=*/true);
 }
 
 /// sum = left . right^T, or += if it `adds`, over the 16 columns from `k` on.
@@ -353,23 +368,21 @@ DEVICE void multiplyWide(Strip<3 * kTile> &sum, Tile left, Tile right, int k,
   // In a cluster, the upper bits of an address name its block.
   left.address %= 1 << 18;
   right.address %= 1 << 18;
-  uint64_t lhs = Transposed ? left.describe(k, 0) : left.describe(0, k),
-           rhs = right.describe(0, k);
-  if (adds)
-    MULTIPLY(192, "+f", "%96, %97, 1, 1, 1, %98, 0", "l"(lhs), "l"(rhs),
-             "n"(int{Transposed}));
-  else
-    MULTIPLY(192, "=f", "%96, %97, 0, 1, 1, %98, 0", "l"(lhs), "l"(rhs),
-             "n"(int{Transposed}));
+  multiply<Type, Transposed, false>(
+      sum, Transposed ? left.describe(k, 0) : left.describe(0, k),
+      right.describe(0, k), adds);
 }
 
 #undef MULTIPLY
+#undef MULTIPLY_INTO
 #undef MULTIPLY_AS
 #undef LIST192
 #undef LIST64
+#undef LIST40
 #undef LIST32
 #undef SUMS192
 #undef SUMS64
+#undef SUMS40
 #undef SUMS32
 #undef PARTS
 #undef PART

@@ -110,7 +110,7 @@ static const std::vector<Case> kDropoutCases = {
   {.name = "Plain", .size = 64, .dropout = 0.25, .isTiled = true},
   {.name = "Small", .size = 8, .causal = true, .dropout = 0.5, .isTiled = true},
   {.name = "Medium", .size = 24, .causal = true, .dropout = 0.5, .isTiled = true},
-  {.name = "AlibiLengths", .size = 40, .causal = true, .alibi = true, .keyLengths = {40, 9, 25}, .dropout = 0.1},
+  {.name = "AlibiLengths", .size = 40, .causal = true, .alibi = true, .keyLengths = {40, 9, 25}, .dropout = 0.1, .isTiled = true},
   {.name = "BiasGrad", .size = 64, .bias = "hq", .biasGrad = true, .keyLengths = {64, 9, 25}, .dropout = 0.1, .isTiled = true},
   {.name = "Packed", .size = 64, .queryStarts = {0, 64, 128, 192}, .dropout = 0.1, .isTiled = true},
   {.name = "OddHeadSize", .size = 13, .dropout = 0.25, .fallback = true},
@@ -237,8 +237,10 @@ TEST_P(AttentionMaskTest, AllResultsFollowFromOneMask) {
       std::vector<double> weights(c.causal ? std::min(q + 1, keys.size())
                                            : keys.size()),
           kept = weights;
+      double slope = c.alibi ? op.alibiSlopes[head.head] : 0;
       for (size_t k = 0; k < weights.size(); ++k)
-        weights[k] = std::exp(op.scale * dot(queries[q], keys[k]) +
+        weights[k] = std::exp(op.scale * dot(queries[q], keys[k]) -
+                              slope * static_cast<double>(q - k) +
                               (c.bias ? all["bias"][biasRow + k] : 0));
       double total = std::reduce(weights.begin(), weights.end());
       for (size_t k = 0; k < weights.size(); ++k) {
@@ -295,6 +297,8 @@ static const std::vector<Case> kMaskCases = {
   {.name = "PackedCross", .heads = 2, .keyHeads = 2, .queries = 160, .keys = 200, .size = 64, .queryStarts = {0, 129, 130, 290}, .keyStarts = {0, 64, 264, 271}, .dropout = 0.1, .isTiled = true},
   {.name = "PackedOneSided", .heads = 1, .keyHeads = 1, .queries = 70, .keys = 70, .size = 32, .queryStarts = {0, 70, 70, 99}, .keyStarts = {0, 0, 66, 100}, .dropout = 0.1, .isTiled = true},
   {.name = "ManyHeads", .batch = 128, .queries = 5, .keys = 133, .size = 32, .dropout = 0.1, .isTiled = true},
+  {.name = "ManyWideHeads", .batch = 128, .queries = 5, .keys = 70, .size = 64, .dropout = 0.1, .isTiled = true},
+  {.name = "Alibi", .batch = 1, .heads = 2, .keyHeads = 2, .queries = 200, .keys = 200, .size = 64, .causal = true, .alibi = true, .dropout = 0.1, .isTiled = true},
   {.name = "MostDropped", .heads = 1, .keyHeads = 1, .queries = 65, .keys = 128, .size = 64, .dropout = 0.9, .isTiled = true},
   {.name = "BiasGradPacked", .heads = 2, .keyHeads = 2, .queries = 141, .keys = 141, .size = 64, .bias = "hq", .biasGrad = true, .queryStarts = {0, 141, 144, 240}, .dropout = 0.1, .isTiled = true},
   {.name = "BiasGradCausal", .batch = 2, .heads = 2, .keyHeads = 2, .queries = 200, .keys = 130, .size = 64, .dtype = DType::F16, .causal = true, .bias = "q", .biasGrad = true, .biasType = DType::F16, .dropout = 0.1, .isTiled = true},

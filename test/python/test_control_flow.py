@@ -199,6 +199,19 @@ def test_training_refuses_more_trips_than_it_unrolled(headwater):
     headwater.refuses("train", *arguments, saying=["(Loop)", "the count of its trips", "at most"])
 
 
+def test_a_loop_over_the_rows_leaves_out_the_short_batch(headwater):
+    text = """<ir_version: 9, opset_import: ["": 17]>
+    model (float[n] x) => (float loss) <float[1] w = {2}> {
+        y = Scan <num_scan_inputs = 1, body = body (float row) => (float[1] scaled) { scaled = Mul (row, w) }> (x)
+        loss = ReduceSum <keepdims = 0> (y)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    flags = ["--batch-size", 3, "--epochs", 2, "--no-shuffle", "--lr", 0]
+    result = headwater.train("model.onnx", {"x": np.arange(8, dtype=np.float32)}, *flags)
+    assert result.column("loss") == [6, 24] * 2
+    assert "each epoch leaves out 2 of the rows" in result.stderr
+
+
 def peaking_at(*steps):
     x = make_x((len(steps), 300))
     x[range(len(steps)), steps] = 10

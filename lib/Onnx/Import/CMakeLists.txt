@@ -39,6 +39,7 @@ headwater_compiler_sources(
   Ops/GroupQueryAttention.cpp
   Ops/Heads.cpp
   Ops/Indexing.cpp
+  Ops/Lockstep.cpp
   Ops/Losses.cpp
   Ops/Normalization.cpp
   Ops/Optimizers.cpp
@@ -51,6 +52,7 @@ headwater_compiler_sources(
   Ops/Reductions.cpp
   Ops/Resize.cpp
   Ops/Sampling.cpp
+  Ops/Segments.cpp
   Ops/Sequences.cpp
   Ops/Shapes.cpp
   Ops/Signal.cpp

@@ -175,13 +175,22 @@ public:
   // Subgraphs
   //===--------------------------------------------------------------------===//
 
+  const onnx::GraphProto &getGraph(StringRef attribute) const;
+  /// The outer value that a subgraph reads under this name, or null.
+  mlir::Value lookup(StringRef name) const;
+
   /// Imports a copy of a subgraph, and returns its outputs.
+  Results call(const onnx::GraphProto &graph,
+               llvm::ArrayRef<mlir::Value> arguments);
   Results call(StringRef attribute, llvm::ArrayRef<mlir::Value> arguments);
   /// The same for a subgraph that runs whether or not it is due. Unless
   /// `isDue`, it reads zeros, so that it can cause no fault and passes back no
   /// gradient. Gives nothing if some shapes would still make it fail.
   std::optional<Results> callIf(Array isDue, StringRef attribute,
                                 llvm::ArrayRef<mlir::Value> arguments);
+  /// What `build` gives, or nothing if it refuses. What it has required of
+  /// shapes is then forgotten.
+  std::optional<Results> attempt(llvm::function_ref<Results()> build);
   /// Whether the module is for a device, which has no loops.
   bool mustUnroll() const;
 
@@ -235,7 +244,6 @@ private:
 
   const onnx::AttributeProto *find(StringRef name, int type,
                                    bool required) const;
-  const onnx::GraphProto &getGraph(StringRef attribute) const;
   Extent join(Extent lhs, Extent rhs);
   std::optional<Extent> joinAsInExample(Extent lhs, Extent rhs);
 

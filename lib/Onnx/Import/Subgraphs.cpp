@@ -12,8 +12,26 @@ const onnx::GraphProto &Node::getGraph(StringRef attribute) const {
   return find(attribute, onnx::AttributeProto::GRAPH, /*required=*/true)->g();
 }
 
+Value Node::lookup(StringRef name) const { return scope.lookup(name); }
+
+Results Node::call(const onnx::GraphProto &graph, ArrayRef<Value> arguments) {
+  return importer.callGraph(graph, scope, arguments);
+}
+
 Results Node::call(StringRef attribute, ArrayRef<Value> arguments) {
-  return importer.callGraph(getGraph(attribute), scope, arguments);
+  return call(getGraph(attribute), arguments);
+}
+
+std::optional<Results> Node::attempt(function_ref<Results()> build) {
+  Importer::Mark mark = importer.getMark();
+  try {
+    return build();
+  } catch (const Unsupported &) {
+    importer.dropRequirements(mark);
+  } catch (const Malformed &) {
+    importer.dropRequirements(mark);
+  }
+  return std::nullopt;
 }
 
 std::optional<Results> Node::callIf(Array isDue, StringRef attribute,

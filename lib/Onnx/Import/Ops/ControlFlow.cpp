@@ -1,5 +1,6 @@
 // If, Loop and Scan: as straight lines of ops where that can be, else as loops.
 
+#include "Lockstep.h"
 #include "Trips.h"
 
 using namespace mlir;
@@ -247,6 +248,8 @@ Results Loop::roll() {
 
 static Results importLoop(Node &n) {
   n.keepWhole();
+  if (std::optional<Results> results = importInLockstep(n))
+    return *results;
   Loop loop(n);
   if (std::optional<Results> results = loop.unrollKnown())
     return *results;

@@ -61,7 +61,7 @@ def test_another_process_finds_the_capture():
     script = """import transformers as hf
 from headwater.torch._fingerprint import Fingerprint
 model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=12, vocab_size=9))
-print(Fingerprint(model, model).digest)"""
+print(Fingerprint(model, model, {}).digest)"""
     environment = os.environ | {"PYTHONPATH": str(Path(ours.__file__).parents[1])}
     command = [sys.executable, "-c", script]
     assert len({subprocess.check_output(command, env=environment | {"PYTHONHASHSEED": seed}) for seed in "12"}) == 1

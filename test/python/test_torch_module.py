@@ -329,13 +329,35 @@ def test_a_bad_index_names_its_module(torch_device):
 
 
 @pytest.mark.parametrize("option", ["scale_grad_by_freq", "sparse"])
-def test_an_embedding_gives_the_gradient_that_it_asks_for(option, torch_device):
+def test_an_embeddings_options_reach_its_gradient(option, torch_device):
     eager, ids = nn.Embedding(6, 3, 2, **{option: True}).to(torch_device), torch.tensor([[1, 1, 2], [3, 1, 5]])
     compiled = Module(copy.deepcopy(eager), strict=True)
     for model in compiled, eager:
         model(ids.to(torch_device)).sin().sum().backward()
-    assert compiled.weight.grad.is_sparse == (option == "sparse")
-    torch.testing.assert_close(compiled.weight.grad.to_dense(), eager.weight.grad.to_dense())
+    torch.testing.assert_close(compiled.weight.grad, eager.weight.grad.to_dense())
+
+
+class Attend(torch.autograd.Function):
+    """Its backward method is exact, but cancels large terms."""
+
+    @staticmethod
+    def forward(context, query, key, value):
+        result = (query @ key.T).softmax(-1) @ value
+        context.save_for_backward(query, key, value, result, (query @ key.T).logsumexp(-1, keepdim=True))
+        return result
+
+    @staticmethod
+    def backward(context, gradient):
+        query, key, value, result, total = context.saved_tensors
+        weights = (query @ key.T - total).exp()
+        scores = weights * (gradient @ value.T - (gradient * result).sum(-1, keepdim=True))
+        return scores @ key, scores.T @ query, weights.T @ gradient
+
+
+def test_a_function_with_a_true_derivative_is_compiled():
+    torch.manual_seed(0)
+    net, x = Net(lambda net, x: Attend.apply(x, x.cos(), x.sin())), torch.randn(12, 16, requires_grad=True)
+    assert_agrees(Module(net, strict=True), net, x)
 
 
 def in_part_exact(net, x):

@@ -66,6 +66,14 @@ def caches(net, x):
     return net.layer(x) @ net.mask @ triangle(x.device) + net.tables["ramp"]
 
 
+def grows(net, x):
+    if x.shape[0] > net.length:
+        net.length, net.ramp = x.shape[0], torch.arange(x.shape[0], device=x.device)[:, None].cos()
+    net.grid, net.skips = (2, 2), []
+    net.skips.append(x)
+    return net.layer(net.skips.pop()) * net.ramp[: x.shape[0]]
+
+
 def pruned():
     return prune.l1_unstructured(nn.utils.spectral_norm(layer(), "weight"), "bias", 0.5)
 
@@ -75,6 +83,7 @@ COMPILED = {
         Net(averages, layer=layer()), count=torch.zeros(()), mean=torch.ones(4), earlier=torch.zeros(4)
     ),
     "caches": lambda: Net(caches, layer=layer(), mask=None, tables={}),
+    "growing_cache": lambda: Net(grows, layer=layer(), length=0, ramp=None, grid=(2, 2), skips=[]),
     "derived_weights": pruned,
 }
 
@@ -113,6 +122,17 @@ def fills_a_view(net, x):
     return net.layer(x) * net.state.sum(0)
 
 
+def starts_its_mean_at_zero(net, x):
+    net.state = x.new_zeros(4) if net.state is None else (net.state + x.mean(0)) / 2
+    return net.layer(x - net.state)
+
+
+def decays_in_place(net, x):
+    if net.state is None:
+        net.state = x.new_ones(4)
+    return net.layer(x * net.state.mul_(0.5).clone())
+
+
 def counts_in_a_dictionary(net, x):
     net.counts["calls"] += 1
     return net.layer(x) * net.counts["calls"]
@@ -132,6 +152,8 @@ def starts_from_its_data(net, x):
         (keeps_its_state, "state"),
         (keeps_its_noise, "state"),
         (fills_a_view, "state"),
+        (starts_its_mean_at_zero, "state"),
+        (decays_in_place, "state"),
         (counts_in_a_dictionary, "counts"),
         (starts_from_its_data, "is_ready"),
     ],
@@ -146,6 +168,36 @@ def test_other_changes_run_in_pytorch(function, name, torch_device):
     with pytest.warns(FallbackWarning, match=f"changes Net.{name}"):
         actual = fit(model, Module(model), torch_device, lambda: getattr(model, "extra", 0))
     assert_close(actual, fit(eager, eager, torch_device, lambda: getattr(eager, "extra", 0)))
+
+
+def test_an_assignment_leaves_the_old_buffer_alone(torch_device):
+    def adds(net, x):
+        net.total = net.total + x
+        return net.total * 2
+
+    start, x = torch.zeros(4, device=torch_device), torch.ones(4, device=torch_device)
+    compiled = Module(with_buffers(Net(adds), total=start), strict=True)
+    for _ in range(2):
+        compiled.total = start
+        assert [compiled(x)[0] for _ in range(2)] == [2, 4]
+    assert not start.any()
+
+
+def draws(net, x):
+    return x * net.state.random()
+
+
+def counts_in_an_array(net, x):
+    net.state[0] += 1
+    return x * float(net.state[0])
+
+
+@pytest.mark.parametrize(("function", "state"), [(draws, np.random.default_rng(0)), (counts_in_an_array, np.zeros(1))])
+def test_state_in_numpy_runs_in_pytorch(function, state):
+    eager, x = Net(function, state=copy.deepcopy(state)), torch.ones(1)
+    compiled = Module(copy.deepcopy(eager))
+    with pytest.warns(FallbackWarning, match="NumPy|ndarray"):
+        assert [compiled(x) for _ in range(3)] == [eager(x) for _ in range(3)]
 
 
 @pytest.mark.filterwarnings("ignore::headwater.torch.FallbackWarning")
@@ -197,7 +249,7 @@ def test_each_kind_of_setting_is_watched():
 
 def test_parameters_outside_the_model_are_weights(torch_device):
     def train(is_compiled):
-        model, teacher = layer().to(torch_device), layer().to(torch_device).requires_grad_(False)
+        model, teacher = layer().to(torch_device), nn.BatchNorm1d(4).to(torch_device).requires_grad_(False).eval()
         temperature, own = nn.Parameter(torch.ones((), device=torch_device)), model.weight
 
         def loss(result, x):
@@ -213,7 +265,8 @@ def test_parameters_outside_the_model_are_weights(torch_device):
                 optimizer.zero_grad()
                 loss(model(x), x).backward()
                 optimizer.step()
-            teacher.weight.data.lerp_(model.weight.data, 0.5)
+            for tensor in teacher.weight, teacher.running_mean:
+                tensor.data.lerp_(model.bias.data, 0.5)
         return model.state_dict() | {"temperature": temperature.detach()}
 
     assert_close(train(True), train(False))
@@ -318,7 +371,7 @@ def look_up_sparsely(model, optimizer):
     [
         (share_memory, "share their memory"),
         (replace_step, "`step` has been replaced"),
-        (look_up_sparsely, "SparseAdam"),
+        (look_up_sparsely, "sparse gradient"),
     ],
 )
 def test_an_update_with_more_to_it_runs_in_pytorch(change, reason, torch_device):

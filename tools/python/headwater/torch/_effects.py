@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -33,7 +33,14 @@ def find_traced(item: Any, depth: int = 3) -> list[Any]:
 
 
 def is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and isinstance(old, ATOMS) and repr(old) == repr(new))
+    """A trace then holds only for the sizes that make it so."""
+    if old is new:
+        return True
+    if type(old) is int and isinstance(new, torch.SymInt):
+        return new.node.hint == old and bool(new == old)
+    if type(old) is type(new) and isinstance(old, tuple | list):
+        return len(old) == len(new) and all(map(is_same, old, new))
+    return type(old) is type(new) and isinstance(old, ATOMS) and repr(old) == repr(new)
 
 
 def list_derived_weights(module: Any) -> list[str]:
@@ -63,8 +70,9 @@ class Change:
         return SideEffect(f"a forward pass that changes {what}")
 
     @property
-    def fills_a_gap(self) -> bool:
-        return isinstance(self.place.holder, dict) and (self.old is None or self.old is ABSENT)
+    def may_be_of_a_cache(self) -> bool:
+        """A flag that changes stands for work that is done only once."""
+        return isinstance(self.place.holder, dict) and type(self.old) is not bool
 
     @property
     def updates_a_buffer(self) -> bool:
@@ -77,7 +85,7 @@ class Change:
 class Effects:
     """Undoes the changes of a traced call, and refuses those that the trace cannot stand in for.
 
-    It can for an assignment to a buffer, which becomes a write in place, and for a cache, which is left empty.
+    It can for an assignment to a buffer, which becomes a write in place, and for a cache, which is left as it is.
     """
 
     def __init__(self, places: Sequence[Place], codes: Collection[CodeType]) -> None:
@@ -96,6 +104,7 @@ class Effects:
             self._clear_memos()
         self.buffer_updates = [change for change in changes if change.updates_a_buffer]
         changes = [c for c in changes if not c.updates_a_buffer and c.name not in list_derived_weights(c.owner)]
+        changes = [change for change in changes if not is_same(change.old, change.new)]
         for change in changes:
             tensors = [tensor for tensor in find_traced(change.new) if isinstance(tensor, torch.Tensor)]
             # A single number is more likely a counter.
@@ -103,7 +112,7 @@ class Effects:
         caches = [change.owner for _, change in self.cached]
         for change in changes:
             # Beside a cache, there may be a note of the sizes that it is for.
-            if not change.fills_a_gap or not any(change.owner is owner for owner in caches):
+            if not change.may_be_of_a_cache or not any(change.owner is owner for owner in caches):
                 raise change.refuse()
 
     def _list_changes(self) -> Iterator[Change]:
@@ -111,7 +120,7 @@ class Effects:
             after = place.read()
             for key in before | after:
                 old, new = before.get(key, ABSENT), after.get(key, ABSENT)
-                if not is_same(old, new) and key not in IGNORED_ATTRIBUTES:
+                if old is not new and key not in IGNORED_ATTRIBUTES:
                     yield Change(place, before, key, old, new, *self._find_name(place, key))
 
     def _undo(self) -> list[Change]:
@@ -125,9 +134,10 @@ class Effects:
 
         changes = [(change, matters(change)) for change in self._list_changes()]
         important = [change for change, is_important in changes if is_important]
+        may_repeat = any(not is_same(change.old, change.new) for change in important)
         for change, is_important in changes:
             # If PyTorch has to repeat the call, it must find the hooks that have removed themselves.
-            if is_important or (important and isinstance(change.owner, torch.nn.Module)):
+            if is_important or (may_repeat and isinstance(change.owner, torch.nn.Module)):
                 change.place.restore(change.before, change.key)
         return important
 
@@ -164,13 +174,30 @@ class Effects:
             target.copy_(value)
         return results
 
-    def verify_caches(self, program: torch.export.ExportedProgram) -> None:
-        """Refuses what depends on the elements of an input, on a parameter, or on chance."""
+    def verify_second_call(self, call: Callable[[], Any]) -> None:
+        """Refuses a cache that changes again once it is filled: that is a state, such as a running mean."""
+        first, second = (Effects(self.places, self.codes) for _ in range(2))
+        with first.watching():
+            call()
+            stored = [(x, change) for change in first._list_changes() for x in find_traced(change.new)]
+            versions = [getattr(x, "_version", 0) for x, _ in stored]
+            with second.watching():
+                call()
+            expected = {(change.place, change.key) for change in self.buffer_updates}
+            again = [change for change in second.buffer_updates if (change.place, change.key) not in expected]
+            again += [change for _, change in second.cached]
+            for (x, change), version in zip(stored, versions):
+                again += [change] * (getattr(x, "_version", 0) != version and not change.updates_a_buffer)
+        if again:
+            raise again[0].refuse()
+
+    def verify_caches(self, program: torch.export.ExportedProgram, written: Collection[str]) -> None:
+        """Refuses what depends on the elements of an input, on a parameter, on a `written` buffer, or on chance."""
         kinds = {spec.arg.name: spec.kind for spec in program.graph_signature.input_specs}
         varying: set[torch.fx.Node] = set()
         for node in program.graph.nodes:
             is_source = kinds.get(node.name) in (InputKind.USER_INPUT, InputKind.PARAMETER)
-            if is_source or is_random(node) or not varying.isdisjoint(list_read(node)):
+            if is_source or node.name in written or is_random(node) or not varying.isdisjoint(list_read(node)):
                 varying.add(node)
                 # It may write through a view.
                 writes = getattr(getattr(node.target, "_schema", None), "is_mutable", False)

@@ -19,6 +19,7 @@ from ._capture import Arguments, Capture, Skeleton
 from ._effects import Effects
 from ._fallback import Unsupported, find_source_of, is_machinery
 from ._fingerprint import MAX_CONSTANT_ELEMENTS, Fingerprint, is_library
+from ._foreign import refuse_foreign_state
 from ._functions import CustomFunctions
 from ._onnx import Graph, Translator, Value
 from ._onnx.slots import Slot
@@ -27,12 +28,15 @@ from ._tensors import is_plain
 
 #: The number of an input, and of an axis.
 Axis = tuple[int, int]
+#: What the names of the weights start with that are not the module's own.
+OUTSIDE = "headwater.outside."
+Body = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 class Root(torch.nn.Module):
     """A function from tensors to tensors, as torch.export wants it."""
 
-    def __init__(self, model: torch.nn.Module, run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]) -> None:
+    def __init__(self, model: torch.nn.Module, run: Body) -> None:
         super().__init__()
         self.model, self.run = model, run
 
@@ -45,12 +49,16 @@ class Exporter:
         self, module: torch.nn.Module, function: Callable[..., Any], fingerprint: Fingerprint, call: Arguments
     ) -> None:
         self.module, self.function, self.weights, self.call = module, function, dict(fingerprint.weights), call
-        #: The parameters that the function uses, and that the fingerprint does not have among its weights.
+        #: The parameters and buffers that the function uses, and that the fingerprint does not have among its weights.
         self.adopted: dict[str, torch.Tensor] = {}
         self.graph = Graph()
         self.interceptor = _tracing.Interceptor()
         self.codes: set[CodeType] = set()
         self.effects = Effects(fingerprint.places, self.codes)
+        self.foreign = fingerprint.foreign
+        owners = (place.owner for place in fingerprint.places if isinstance(place.owner, torch.nn.Module))
+        #: Those of every module that the function reaches, such as a teacher in a closure.
+        self.buffers = [buffer for owner in owners for buffer in owner.buffers(recurse=False) if is_plain(buffer)]
         #: The inputs and weights that need a gradient, in the order of their bits in Value.varies.
         self.sources: list[str] = []
 
@@ -69,7 +77,9 @@ class Exporter:
                 torch.autocast(device.type, enabled=False),
             ):
                 with _tracing.tracing(functions):
-                    capture = self.translate(self.export(dynamic))
+                    capture = self.translate(self.export(dynamic, self.run))
+                    if self.effects.cached:
+                        self.export(dynamic, self.run_twice)
                 if self.call.grad_enabled:
                     functions.refuse_unseen(self.codes)
                 functions.verify(device)
@@ -89,7 +99,29 @@ class Exporter:
         capture.has_checkpoints = self.call.grad_enabled and inspect.unwrap(checkpoint).__code__ in self.codes
         return capture
 
-    def export(self, dynamic: Collection[Axis]) -> torch.export.ExportedProgram:
+    def run(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        with (
+            refuse_foreign_state(self.foreign),
+            self.effects.watching(),
+            _tracing.record_code(self.codes),
+            self.interceptor,
+        ):
+            result = self.call.call(self.function, tensors)
+        device_type = next(iter([*self.weights.values(), *tensors])).device.type
+        if torch.is_grad_enabled() != self.call.grad_enabled or torch.is_autocast_enabled(device_type):
+            raise Unsupported("code that leaves autograd or autocast switched")
+        self.skeleton = Skeleton(result)
+        return self.effects.finish(self.skeleton.tensors)
+
+    def run_twice(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        def call() -> None:
+            with _tracing.Interceptor():
+                self.call.call(self.function, tensors)
+
+        self.effects.verify_second_call(call)
+        return []
+
+    def export(self, dynamic: Collection[Axis], body: Body) -> torch.export.ExportedProgram:
         given = self.call.tensors
 
         def run(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -98,19 +130,8 @@ class Exporter:
             for index, axis in sorted(dynamic):
                 size = tensors[index].shape[axis]
                 torch._check(size == sizes.setdefault((axis, given[index].shape[axis]), size))
-            with (
-                _tracing.refuse_foreign_randomness(),
-                self.effects.watching(),
-                _tracing.record_code(self.codes),
-                self.interceptor,
-            ):
-                result = self.call.call(self.function, tensors)
-            if torch.is_grad_enabled() != self.call.grad_enabled or torch.is_autocast_enabled(device_type):
-                raise Unsupported("code that leaves autograd or autocast switched")
-            self.skeleton = Skeleton(result)
-            return self.effects.finish(self.skeleton.tensors)
+            return body(tensors)
 
-        device_type = next(iter([*self.weights.values(), *given])).device.type
         examples = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in given]
         for example, tensor in zip(examples, given):
             example.requires_grad_(tensor.requires_grad and self.call.grad_enabled)
@@ -133,7 +154,12 @@ class Exporter:
         self.constants: list[Slot] = []
         #: The weight that each of the graph's placeholders stands for.
         self.placeholders: dict[str, str] = {}
-        parameters = {_tracing.locate(weight): weight for weight in self.interceptor.parameters.values()}
+        device = next(iter([*self.weights.values(), *self.call.tensors])).device
+        reached = [
+            *(b for b in self.buffers if b.device == device and b.numel()),
+            *self.interceptor.parameters.values(),
+        ]
+        originals = {_tracing.locate(weight): weight for weight in reached}
         for spec, fake in zip(program.graph_signature.input_specs, fakes):
             if spec.kind == InputKind.USER_INPUT:
                 name, tensor = next(inputs)
@@ -142,10 +168,11 @@ class Exporter:
             tensor = program.state_dict.get(spec.target, program.constants.get(spec.target))
             if not isinstance(tensor, torch.Tensor):
                 raise Unsupported(f"the object {spec.target}")
-            if spec.kind == InputKind.CONSTANT_TENSOR and is_plain(tensor):
-                tensor = parameters.get(_tracing.locate(tensor), tensor)
-            if isinstance(tensor, torch.nn.Parameter) and id(tensor) not in names:
-                names[id(tensor)] = name = f"headwater.outside.{len(self.weights)}"
+            is_weight = isinstance(tensor, torch.nn.Parameter)
+            if spec.kind == InputKind.CONSTANT_TENSOR and is_plain(tensor) and _tracing.locate(tensor) in originals:
+                tensor, is_weight = originals[_tracing.locate(tensor)], True
+            if is_weight and id(tensor) not in names:
+                names[id(tensor)] = name = f"{OUTSIDE}{len(self.weights)}"
                 self.weights[name] = self.adopted[name] = tensor
             if name := names.get(id(tensor), ""):
                 self.placeholders[spec.arg.name] = name
@@ -159,13 +186,14 @@ class Exporter:
                 self.constants.append(translator.define_constant(fake, tensor))
 
     def translate(self, program: torch.export.ExportedProgram) -> Capture:
-        self.effects.verify_caches(program)
         fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder", sort=False)]
         fake_mode = torch._guards.detect_fake_mode(fakes)
         translator = Translator(self.graph, fake_mode, self.interceptor.sources)
         self.bind_placeholders(program, translator, fakes)
         values = translator.translate(program.graph_module, fakes)[: len(self.skeleton.tensors)]
-        if any(slot.version for slot in self.constants):
+        written = {placeholder: name for placeholder, name in self.placeholders.items() if self.slots[name].version}
+        self.effects.verify_caches(program, written)
+        if any(slot.version for slot in self.constants) or any(name.startswith(OUTSIDE) for name in written.values()):
             raise Unsupported("writing to a tensor that is no buffer of the model")
 
         inputs, written_inputs = self.call.name_tensors(), {}
@@ -203,26 +231,18 @@ class Exporter:
             tables=self.graph.tables,
             is_random=self.graph.is_random,
             float32_nodes=self.graph.float32_nodes,
-            sparse_gradients=self.find_sparse_gradients(program),
+            assigned_buffers=[
+                (path, change.key)
+                for path, part in self.module.named_modules()
+                for change in self.effects.buffer_updates
+                if change.owner is part
+            ],
             handicap=self.graph.handicap,
             weight_order=[name for name in operands if name in self.weights],
             skeleton=self.skeleton.data,
             skeleton_sizes=list(map(spell, sizes)),
             skeleton_classes=self.skeleton.classes,
         )
-
-    def find_sparse_gradients(self, program: torch.export.ExportedProgram) -> frozenset[str]:
-        """The weights that are only looked up, by embeddings that ask for a sparse gradient."""
-        nodes = program.graph.find_nodes(op="placeholder", sort=False)
-        sparse: dict[str, list[bool]] = {}
-        for node in nodes:
-            sparse.setdefault(self.placeholders.get(node.name, ""), []).extend(map(is_sparse_lookup, node.users))
-        return frozenset(name for name, uses in sparse.items() if name and uses and all(uses))
-
-
-def is_sparse_lookup(node: torch.fx.Node) -> bool:
-    arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
-    return any(argument.name == "sparse" and given is True for argument, given in zip(arguments, node.args))
 
 
 def list_used_names(codes: Collection[CodeType]) -> frozenset[str]:

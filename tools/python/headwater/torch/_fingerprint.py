@@ -13,6 +13,7 @@ import itertools
 import logging
 import operator
 import os
+import random
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -131,6 +132,8 @@ class Fingerprint:
         self._arrays: list[np.ndarray] = []
         #: Where a call could leave something behind.
         self.places: list[Place] = []
+        #: The objects with a state that cannot be looked into or put back: generators, counters and small arrays.
+        self.foreign: list[Any] = []
         self._pending: list[Any] = [GLOBAL_HOOKS, function, module]
         while self._pending and len(self._seen) < MAX_OBJECTS:
             self._visit(self._pending.pop())
@@ -183,7 +186,12 @@ class Fingerprint:
             self._describe_tensor(item)
         elif isinstance(item, np.ndarray):
             self._note(item.shape, item.dtype, item.size <= MAX_CONSTANT_ELEMENTS and item.tobytes())
-            self._arrays += [item] * (item.size <= MAX_WATCHED_ELEMENTS)
+            if item.size <= MAX_WATCHED_ELEMENTS:
+                self._arrays.append(item)
+                self.foreign.append(item)
+        elif isinstance(item, np.random.Generator | np.random.RandomState | random.Random | itertools.count):
+            self._note(type(item).__name__)
+            self.foreign.append(item)
         elif isinstance(item, types.FunctionType):
             self._describe_function(item)
         elif isinstance(item, types.CodeType):
@@ -295,3 +303,4 @@ class Fingerprint:
         ]
         self._watch(Place(function.__globals__, names, function), probe)
         self._note(then=(code, function.__defaults__, function.__kwdefaults__, *probe))
+        self._describe_mapping(vars(function), function)

@@ -16,8 +16,9 @@ from ._check import keep_buffers
 from ._program import Frame, draw_seed
 from ._specializer import Call, Specializer
 
-#: A larger buffer is not copied for the backward pass, and so must stay as it is until then.
-MAX_SAVED_BYTES = 256 << 20
+#: A larger buffer is copied for the backward pass only at first, and once it has been seen to change.
+MAX_SAVED_BYTES = 64 << 10
+FIRST_PASSES = 3
 
 
 def guess_seeded(capture: Capture) -> tuple[str, ...]:
@@ -28,7 +29,9 @@ def guess_seeded(capture: Capture) -> tuple[str, ...]:
 
 
 def copy_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return dict(zip(tensors, torch._foreach_mul(list(tensors.values()), 1))) if tensors else {}
+    masks = {name: tensor.clone() for name, tensor in tensors.items() if tensor.dtype == torch.bool}
+    others = {name: tensor for name, tensor in tensors.items() if name not in masks}
+    return masks | dict(zip(others, torch._foreach_mul(list(others.values()), 1) if others else ()))
 
 
 def get_version(tensor: torch.Tensor) -> int:
@@ -66,12 +69,16 @@ class Pass:
         self.choose_program(history.get(self.capture) or guess_seeded(self.capture))
         self.versions = {name: get_version(self.tensors[name]) for name in self.list_read()}
         # Buffers are written between the two passes: by this one, by a later one, or by hand, as a queue is.
-        names = [name for name in self.program.backward_names if self.is_small_buffer(self.tensors[name])]
+        names = [name for name in self.program.backward_names if self.may_change(name)]
+        self.program.passes += 1
         self.saved = copy_all({name: self.tensors[name] for name in (*self.program.updated_names, *names)})
 
-    @staticmethod
-    def is_small_buffer(tensor: torch.Tensor) -> bool:
-        return not isinstance(tensor, torch.nn.Parameter) and tensor.nbytes <= MAX_SAVED_BYTES
+    def may_change(self, name: str) -> bool:
+        tensor, version = self.tensors[name], self.versions[name]
+        if isinstance(tensor, torch.nn.Parameter):
+            return False
+        has_changed = self.program.first_versions.setdefault(name, version) != version
+        return has_changed or tensor.nbytes <= MAX_SAVED_BYTES or self.program.passes < FIRST_PASSES
 
     def list_read(self) -> list[str]:
         return [*self.program.weight_names, *self.capture.inputs]
@@ -106,8 +113,6 @@ class Pass:
         for name in self.find_reached():
             if f"{name}_grad" not in results:
                 results[f"{name}_grad"] = torch.zeros_like(self.sources[name])
-            if name in self.capture.sparse_gradients:
-                results[f"{name}_grad"] = results[f"{name}_grad"].to_sparse(1)
         return [results.get(f"{name}_grad") for name in self.sources]
 
     def backward_in_pytorch(self, gradients: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
@@ -127,7 +132,11 @@ class Pass:
                 results = Skeleton(self.call.arguments.call(self.specializer.function, inputs)).tensors
             outputs = [result for name, result in zip(self.capture.outputs, results) if name in gradients]
         seeds = list(gradients.values())
-        return torch.autograd.grad(outputs, list(views.values()), seeds, create_graph=keeps_graph, allow_unused=True)
+        found = torch.autograd.grad(outputs, list(views.values()), seeds, create_graph=keeps_graph, allow_unused=True)
+        outside = frozenset().union(*(self.capture.outputs[name] for name in gradients)) - {*own, *self.call.inputs}
+        if any(gradient is None and name in outside for name, gradient in zip(views, found)):
+            raise Error("Headwater cannot differentiate twice by a parameter outside the model, in a custom Function")
+        return found
 
     @contextlib.contextmanager
     def rewinding(self, names: Iterable[str]) -> Iterator[None]:

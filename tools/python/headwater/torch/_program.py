@@ -98,6 +98,9 @@ class Program:
         self._bound: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._copied: list[str] = []
         self._versions: list[int] = []
+        #: How many forward passes it has made, and the versions of its buffers at the first.
+        self.passes = 0
+        self.first_versions: dict[str, int] = {}
         self._free_frames: list[int] = []
         self._frames = 0
         PROGRAMS.add(self)

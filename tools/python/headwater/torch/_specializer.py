@@ -89,8 +89,9 @@ class Specializer:
         self._binaries: dict[tuple[Any, ...], Binary | Unsupported] = {}
         self._programs: dict[tuple[Binary, torch.device], Program] = {}
         self._attempts = 0
+        self._own_buffers: dict[tuple[str, str], torch.Tensor] = {}
         self._pauses: dict[str, Pause] = {}
-        #: The parameters that the function uses beside the module's.
+        #: The parameters and buffers that the function uses beside the module's.
         self._outside: dict[str, torch.Tensor] = {}
         self._used_names: list[frozenset[str]] = []
 
@@ -125,9 +126,22 @@ class Specializer:
         capture = self._find_capture(arguments, fingerprint, device)
         if len(self._outside) > outside_count:
             fingerprint = self._get_fingerprint()
+        if self._separate_buffers(capture):
+            return self._find(arguments)
         if capture.handicap and not self.options.is_strict:
             raise Unsupported(f"{capture.handicap}, which only strict mode accepts")
         return Call(arguments, capture, fingerprint, device, precision, tensors)
+
+    def _separate_buffers(self, capture: Capture) -> bool:
+        """An assignment leaves the old tensor alone, so a program may write only a copy that nothing else holds."""
+        is_new = False
+        for path, name in capture.assigned_buffers:
+            buffers = self.module.get_submodule(path)._buffers
+            if buffers[name] is not self._own_buffers.get((path, name)):
+                with torch.inference_mode(False):
+                    buffers[name] = self._own_buffers[path, name] = buffers[name].clone()
+                is_new = True
+        return is_new
 
     def _get_used_names(self) -> frozenset[str]:
         return frozenset().union(*self._used_names) if all(self._used_names) else frozenset()

@@ -25,6 +25,16 @@ LOSS, SHARE = "output.0", "headwater.share"
 GRADIENT_SUM, LOSS_SCALE = "_grad.sum", "loss.scale"
 
 
+def clip_gradients(weights: Sequence[torch.Tensor], limit: float) -> torch.Tensor:
+    """As `clip_grad_norm_` does, but a gradient may be sparse if it is coalesced."""
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    gradients = [gradient.values() if gradient.is_sparse else gradient for gradient in gradients]
+    norm = torch.nn.utils.get_total_norm(gradients)
+    if gradients:
+        torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1))
+    return norm
+
+
 class Objective(torch.nn.Module):
     """A model reduced to its loss, times a weight."""
 
@@ -275,19 +285,17 @@ class TrainStep:
         loss = self._sum_over_ranks(loss.detach())
         if updates:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            for weight in self.model.parameters():
+            for weight in weights:
                 if weight.grad is not None and weight.grad.is_sparse:
-                    weight.grad = weight.grad.to_dense()
+                    is_wanted = isinstance(optimizer, torch.optim.SparseAdam)
+                    weight.grad = weight.grad.coalesce() if is_wanted else weight.grad.to_dense()
             if self._ranks:
                 originals = {master: weight for weight, master in optimizer.masters.items()} if has_masters else {}
                 self._ranks.sum_gradients(originals.get(weight, weight) for weight in weights)
             join_shards(optimizer)
             scaler.unscale_(optimizer)
             limit = self.clip_norm or float("inf")
-            clip = optimizer.clip_master_grads if has_masters else lambda n: torch.nn.utils.clip_grad_norm_(weights, n)
-            self.grad_norm = clip(limit)
-            for weight in weights if isinstance(optimizer, torch.optim.SparseAdam) else ():
-                weight.grad = None if weight.grad is None else weight.grad.to_sparse(1)
+            self.grad_norm = optimizer.clip_master_grads(limit) if has_masters else clip_gradients(weights, limit)
             if is_scaled or has_masters or (loss + self.grad_norm).isfinite():
                 scaler.step(optimizer)
                 scaler.update()

@@ -5,7 +5,6 @@ import inspect
 import io
 import logging
 import operator
-import random
 import sys
 import threading
 import warnings
@@ -13,13 +12,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from types import CodeType
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
-from ._fallback import Unsupported, find_caller
+from ._fallback import SideEffect, Unsupported, find_caller
 from ._functions import CustomFunctions
+from ._tensors import is_plain
 
 #: Tracing changes the state of the whole process.
 LOCK = threading.RLock()
@@ -77,6 +76,13 @@ def locate(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def is_in_place(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    if name.startswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and hasattr(torch.Tensor, f"__{name[3:]}"))
+    return name.endswith("_") and name != "requires_grad_"
+
+
 class Interceptor(TorchFunctionMode):
     """Decides LayerDrop's `torch.rand([]) < 0`, refuses hooks on gradients, and notes what torch.export overlooks."""
 
@@ -88,6 +94,12 @@ class Interceptor(TorchFunctionMode):
         self.sources: dict[str, str] = {}
         #: Those that were reached other than as attributes of the model. They come out of the trace as constants.
         self.parameters: dict[int, torch.Tensor] = {}
+
+    def refuse_real_writes(self, targets: Sequence[Any]) -> None:
+        """torch.export would really make them, and PyTorch then once more."""
+        for target in targets:
+            if isinstance(target, torch.Tensor) and is_plain(target):
+                raise SideEffect("writing to a tensor that is no buffer of the model", find_caller())
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "").strip("_")
@@ -102,6 +114,8 @@ class Interceptor(TorchFunctionMode):
         for arg in (*args, *(kwargs or {}).values()):
             items = arg if isinstance(arg, list | tuple) else [arg]
             self.parameters |= {id(item): item for item in items if type(item) is torch.nn.Parameter}
+        if args and is_in_place(function):
+            self.refuse_real_writes(args[0] if isinstance(args[0], list | tuple) else args[:1])
         is_comparison = name in ("lt", "le", "gt", "ge") and len(args) == 2 and type(args[1]) in (int, float)
         if is_comparison and args[0] is self.draw and not 0 < args[1] < 1:
             return (args[1] >= 1) == (name in ("lt", "le"))
@@ -149,18 +163,6 @@ def record_code(codes: set[CodeType]) -> Iterator[None]:
             stack.callback(sys.settrace, sys.gettrace())
             sys.settrace(lambda frame, *_: codes.add(frame.f_code))
         yield
-
-
-def get_random_state() -> Any:
-    return random.getstate(), repr(np.random.get_state(legacy=False))
-
-
-@contextlib.contextmanager
-def refuse_foreign_randomness() -> Iterator[None]:
-    before = get_random_state()
-    yield
-    if get_random_state() != before:
-        raise Unsupported("a forward pass that draws random numbers from Python or NumPy")
 
 
 @contextlib.contextmanager

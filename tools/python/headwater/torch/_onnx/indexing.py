@@ -18,8 +18,14 @@ rule("gather")(lambda g, x, axis, index, sparse_grad=False: x("GatherElements", 
 rule("nonzero")(lambda g, x: x("NonZero", dtype=torch.int64).permute([1, 0]))
 
 
+def note_sparsity(g: Graph, table: Value, is_sparse: bool) -> None:
+    if table.varies and is_sparse:
+        g.handicap = "an embedding's sparse gradient without making it dense"
+
+
 @rule("embedding")
 def embedding(g: Graph, table: Value, ids: Value, padding: int, scales_by_frequency: bool, is_sparse: bool) -> Any:
+    note_sparsity(g, table, is_sparse)
     rows = table("Gather", ids)
     if table.varies and scales_by_frequency:
         flat = ids.reshape([-1])
@@ -47,6 +53,7 @@ def embedding_bag(
     summing, averaging = 0, 1
     if mode not in (summing, averaging) or (table.varies and scales_by_frequency):
         return NotImplemented
+    note_sparsity(g, table, is_sparse)
     # An id's bag is the number of offsets up to its position, less one. Those past a last offset go into a spare bag.
     starts = g.full([ids.shape[0] + 1], 0, torch.int64)
     starts = starts("ScatterElements", offsets, g.full(offsets.shape, 1, torch.int64), reduction="add")

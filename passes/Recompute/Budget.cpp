@@ -41,7 +41,8 @@ struct MeasureExample : PassWrapper<MeasureExample, OperationPass<ModuleOp>> {
       InFlightDiagnostic error = emitError(getOperation().getLoc());
       error << "--memory-budget needs to know the size '" << open.front()
             << "'";
-      error.attachNote() << "give --data, with an array for each input";
+      error.attachNote() << "give --data, or in Python `example`, with an "
+                            "array for each input";
       return signalPassFailure();
     }
 

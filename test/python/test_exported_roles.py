@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,10 +81,25 @@ def test_losses_fall_as_in_pytorch(headwater, name, dynamo):
     np.testing.assert_allclose(losses, train_in_pytorch(net, [x] * 4), rtol=2e-5)
 
 
-def test_a_loop_over_the_rows_leaves_out_the_short_batch(headwater):
-    net = build(RECORDED_LOSSES["bag"])
-    x = torch.randn(14, 4, 8)
-    export(net, x, dynamo=False)
-    result = headwater.train("model.onnx", {"x": x.numpy()}, *SGD, "--epochs", 2)
-    assert "each epoch leaves out 2 of the rows" in result.stderr
-    np.testing.assert_allclose(result.column("loss"), train_in_pytorch(net, x[:12].split(6) * 2), rtol=2e-5)
+@pytest.mark.parametrize("name", ["group_norm", "scalar_parameter"])
+def test_an_optimized_file_keeps_what_the_exporter_said(headwater, name):
+    net, x = build(RECORDED_LOSSES[name]), torch.randn(6, 4, 8)
+    export(net, x, dynamo=True)
+    headwater("optimize", "model.onnx", "-o", "small.onnx")
+    result = headwater.train("small.onnx", {"x": x.numpy()}, *SGD, "--steps", 4)
+    np.testing.assert_allclose(result.column("loss"), train_in_pytorch(net, [x] * 4), rtol=2e-5)
+    assert "note" not in result.stderr
+
+
+def test_what_the_exporter_has_merged_or_folded_is_noted(headwater):
+    net = build(
+        lambda net, h, x: F.mse_loss(net.norms(h) * (net.scale * net.scale_mask.exp()) + net.scale_mask.sin(), x)
+    )
+    net.norms = nn.Sequential(nn.LayerNorm(8), nn.LayerNorm(8))
+    net.register_buffer("scale_mask", torch.rand(8))
+    export(net, torch.randn(6, 4, 8), dynamo=True)
+    said = headwater("grad", "model.onnx", "-o", "grad.onnx").stderr
+    assert "with an equal value, or folded it away ('norms.1.weight' and 1 more)" in said
+    assert "was folded from several weights" in said
+    # The layer and one norm have two each, and the sine of a buffer has none.
+    assert sum(output.name.endswith("_grad") for output in onnx.load("grad.onnx").graph.output) == 5

@@ -301,3 +301,15 @@ def test_quantized_activations_are_noted(headwater, nodes):
     }}"""
     said = headwater("grad", write_model(text, {"w": TABLE}), "-o", "grad.onnx").stderr
     assert "QuantizeLinear rounds to integers, so no gradient passes through it" in said
+
+
+def test_a_tie_reaches_the_merged_model(headwater, package):
+    import headwater as hw
+
+    session = hw.TrainingSession(write_split(), "cpu", lr=0.1, tie="*")
+    session.step(TOKENS)
+    session.export("tied.onnx")
+    assert check_cases.session(onnx.load("tied.onnx")).run(None, TOKENS)[0] == pytest.approx(session.evaluate(TOKENS))
+    session.export("weights.safetensors")
+    said = headwater("merge", "split.onnx", "weights.safetensors", "-o", "split_again.onnx").stderr
+    assert "'head' stays a copy of the old 'table'" in said

@@ -122,3 +122,19 @@ def test_resuming_with_another_scale_is_refused(headwater):
         "train", model, "--data", "data.npz", "-o", "other.onnx", *flags, "--steps", 4, saying=["--lora-alpha"]
     )
     assert headwater.train(model, "data.npz", *flags, "--lora-alpha", 8, "--steps", 4).column("step") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora-rank", 2], ["--precision", "fp16"]], ids=["full", "lora", "fp16"])
+def test_merge_takes_a_checkpoint(headwater, flags):
+    model = write_regressor()
+    result = headwater.train(model, regression_data(), "--lr", 0.1, "--checkpoint", "run", *flags)
+    headwater("merge", model, "run/checkpoint.safetensors", "-o", "merged.onnx")
+    assert_identical(read_weights("merged.onnx"), result.weights)
+
+
+def test_the_log_does_not_replace_weights(headwater):
+    np.savez("data.npz", **regression_data())
+    np.savez("weights.npz", w=np.zeros(4))
+    arguments = [write_regressor(), "--data", "data.npz", "-o", "out.onnx", "--log", "weights.npz"]
+    headwater.refuses("train", *arguments, saying=["weights.npz", "not text"])
+    assert "w" in np.load("weights.npz")

@@ -2,11 +2,14 @@
 
 #include "Commands.h"
 
+#include "headwater/Dialect/Graph/Names.h"
 #include "headwater/Driver/Compiler.h"
 #include "headwater/Driver/NonFinite.h"
 #include "headwater/Interpreter/Interpreter.h"
+#include "headwater/Runtime/Entries.h"
 #include "headwater/Runtime/IO/File.h"
 #include "headwater/Runtime/IO/TensorFile.h"
+#include "headwater/Runtime/Training/Checkpoint.h"
 #include "headwater/Runtime/Training/Launch.h"
 
 #include <absl/status/status_macros.h>
@@ -310,11 +313,27 @@ absl::Status headwater::compileCommand(const Flags &flags) {
   return output.commit();
 }
 
+/// Leaves a checkpoint's weights and adapters. The optimizer's state is
+/// scalars, and moments that are named after their weights.
+static void dropOptimizerState(NamedTensors &tensors, graph::Model model) {
+  llvm::StringMap<mlir::BlockArgument> weights = graph::indexArguments(model);
+  NamedTensors all = tensors;
+  std::erase_if(tensors, [&](const auto &entry) {
+    llvm::StringRef name = entry.first;
+    if (weights.contains(name) || name.ends_with(kScaleSuffix))
+      return false;
+    return entry.second.getShape().empty() ||
+           (name.contains('.') && all.contains(name.rsplit('.').first.str()));
+  });
+}
+
 absl::Status headwater::mergeCommand(const Flags &flags) {
   ABSL_RETURN_IF_ERROR(checkWritableWeights(flags));
   ABSL_ASSIGN_OR_RETURN(NamedTensors weights, readTensors(flags.tensors));
   ABSL_ASSIGN_OR_RETURN(
       auto compiler, Compiler::open(flags.model, {.sharing = flags.sharing}));
+  if (readCheckpoint(flags.tensors).ok())
+    dropOptimizerState(weights, graph::Model::get(compiler->getModule()));
   return compiler->merge(std::move(weights), compiler->getModule(),
                          flags.output);
 }

@@ -2,7 +2,6 @@
 
 #include "Importer.h"
 
-#include "Provenance.h"
 #include "Structure.h"
 
 #include "headwater/Dialect/Graph/Names.h"
@@ -151,7 +150,7 @@ void Importer::addWeights(Scope &scope) {
   MLIRContext *context = b.getContext();
   SmallVector<Model::Argument> weights;
   llvm::StringSet<> squashed = findSquashed(model.graph());
-  llvm::StringMap<bool> provenance = readProvenance(model.graph());
+  const llvm::StringMap<bool> &recorded = provenance.isParameter;
   bool hasParameters =
       llvm::any_of(model.graph().input(), [](const auto &input) {
         return !getMetadata(input, kRoleKey).empty();
@@ -164,7 +163,7 @@ void Importer::addWeights(Scope &scope) {
     bool isParameter =
         type.isFloat() && type.getNumElements() != 0 &&
         ((mayBeParameter && (type.getRank() > 0 || squashed.contains(name) ||
-                             provenance.lookup(name))) ||
+                             recorded.lookup(name))) ||
          isRequested(name));
     if (!isParameter && !file.getRoles().contains(name) &&
         type.getNumElements().getOffset() <= kMaxInlineElements)
@@ -212,7 +211,7 @@ void Importer::addWeights(Scope &scope) {
        llvm::zip(weights, Model::get(*module).addArguments(weights))) {
     scope.values[weight.name] = value;
     evaluator.addArgument(value, Needs::Weights);
-    if (provenance.contains(weight.name) && !provenance.lookup(weight.name))
+    if (recorded.contains(weight.name) && !recorded.lookup(weight.name))
       buffers.insert(value);
     if (!written.contains(weight.name) || isRequested(weight.name))
       continue;
@@ -233,9 +232,16 @@ void Importer::settleRoles() {
       setRole(weight, Role::Buffer);
     return isFree;
   };
+  auto note = [&](BlockArgument weight) {
+    if (options.weights.empty())
+      notes["An initializer is taken for a buffer, and is not trained; "
+            "--parameter NAME trains it"]
+          .push_back(graph::getName(weight));
+  };
   for (BlockArgument argument : result.getArguments())
-    if (buffers.contains(argument))
-      demote(argument);
+    if (buffers.contains(argument) && demote(argument) &&
+        provenance.isParameter.lookup(graph::getName(argument)))
+      note(argument);
 
   auto view = [&](BlockArgument weight) -> std::optional<Tensor> {
     if (const auto *tensor = storedWeights.lookup(graph::getName(weight)))
@@ -245,10 +251,8 @@ void Importer::settleRoles() {
   SmallVector<BlockArgument> found;
   withoutGuards([&] { found = findBuffers(result, view); });
   for (BlockArgument weight : found)
-    if (demote(weight) && options.weights.empty())
-      notes["An initializer is taken for a buffer, and is not trained; "
-            "--parameter NAME trains it"]
-          .push_back(graph::getName(weight));
+    if (demote(weight))
+      note(weight);
 }
 
 void Importer::applyDeclaredRoles(Model imported) {

@@ -367,6 +367,7 @@ void Importer::setModuleAttributes(ModuleOp module) {
 
   if (options.takeNotes && file.getRoles().empty()) {
     noteSharing();
+    noteProvenance();
     noteScalars();
     noteRoundNumbers();
   }
@@ -375,6 +376,8 @@ void Importer::setModuleAttributes(ModuleOp module) {
 
   onnx::ModelProto extras;
   *extras.mutable_metadata_props() = model.metadata_props();
+  if (!provenance.isParameter.empty())
+    provenance.writeTo(*extras.mutable_graph());
   if (!model.doc_string().empty())
     extras.set_doc_string(model.doc_string());
   if (!model.domain().empty())

@@ -7,6 +7,7 @@
 #include "Finish.h"
 #include "ModelFile.h"
 #include "Node.h"
+#include "Provenance.h"
 
 #include "headwater/Onnx/Onnx.h"
 
@@ -119,6 +120,7 @@ private:
 
   // Notes.cpp
   void noteSharing();
+  void noteProvenance();
   void noteScalars();
   void noteRoundNumbers();
   mlir::ArrayAttr formatNotes();
@@ -140,6 +142,7 @@ private:
   const onnx::ModelProto &model;
   const ImportOptions &options;
   const llvm::StringSet<> &lifted;
+  const Provenance provenance{model.graph()};
   mlir::OwningOpRef<mlir::ModuleOp> module;
   graph::GraphBuilder b;
   Facts facts;

@@ -160,6 +160,12 @@ LogicalResult headwater::mergeWeights(StringRef path,
   if (failed(reportErrors(path, context, [&] {
         ModelFile file(path, ModelFile::Purpose::Merge);
         changeSharing(file, sharing, &context);
+        for (const Twin &copy : findCopies(file, &context))
+          if (weights.contains(copy.original) && !weights.contains(copy.name))
+            emitWarning(UnknownLoc::get(&context))
+                << "'" << copy.name << "' stays a copy of the old '"
+                << copy.original
+                << "'; if they were trained as one, give --tie here too";
         std::vector<Initializer> initializers =
             Merger(file, weights, context).run();
         written =

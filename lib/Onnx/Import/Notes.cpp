@@ -32,6 +32,17 @@ void Importer::noteSharing() {
         .push_back(alias.name);
 }
 
+void Importer::noteProvenance() {
+  if (!provenance.lost.empty() && options.sharing.untie.empty())
+    notes["The exporter has merged a parameter with an equal value, or folded "
+          "it away; export with optimize=False to train it as PyTorch does"] =
+        provenance.lost;
+  if (!provenance.mixed.empty())
+    notes["An initializer was folded from several weights, and trains as one; "
+          "export with optimize=False to train them as PyTorch does"] =
+        provenance.mixed;
+}
+
 static bool isFloatScalar(const onnx::TensorProto &tensor,
                           MLIRContext *context) {
   return tensor.dims().empty() && isa_and_present<FloatType>(getElementType(
@@ -49,7 +60,8 @@ void Importer::noteScalars() {
     return;
   for (const onnx::TensorProto &tensor : model.graph().initializer())
     if (isFloatScalar(tensor, b.getContext()) &&
-        !storedWeights.contains(tensor.name()))
+        !storedWeights.contains(tensor.name()) &&
+        !provenance.isParameter.contains(tensor.name()))
       notes["A scalar initializer is taken for a constant; --parameter NAME "
             "trains it"]
           .push_back(tensor.name());
@@ -67,6 +79,7 @@ void Importer::noteRoundNumbers() {
     const onnx::TensorProto *tensor = storedWeights.lookup(name);
     if (tensor && graph::getRole(weight) == graph::Role::Parameter &&
         operands.contains(name) && !isParameter(name) &&
+        !provenance.isParameter.contains(name) &&
         holdsRoundNumber(file, *tensor, b.getContext()) &&
         readDoubles(file.read(*tensor, b.getContext())).front() != 0)
       notes["A parameter is one round number, which may belong to a formula; "

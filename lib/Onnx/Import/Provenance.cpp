@@ -13,8 +13,11 @@ static constexpr StringLiteral kSignatureKey =
 /// All that a value was computed from, such as "['fc.weight', 'val_3']".
 static constexpr StringLiteral kFoldedKey =
     "pkg.onnxscript.optimizer.folded_from";
-/// Marks the exporter's own nodes.
+/// The call that a node comes from, with inputs such as "%p_fc_bias".
 static constexpr StringLiteral kNodeKey = "pkg.torch.onnx.fx_node";
+/// Headwater's own record has a name in each line.
+static constexpr StringLiteral kParametersKey = "headwater.parameters",
+                               kBuffersKey = "headwater.buffers";
 
 static SmallVector<StringRef> listQuoted(StringRef text) {
   SmallVector<StringRef> pieces, quoted;
@@ -24,29 +27,69 @@ static SmallVector<StringRef> listQuoted(StringRef text) {
   return quoted;
 }
 
-StringMap<bool> onnx_import::readProvenance(const onnx::GraphProto &graph) {
-  StringMap<bool> isParameter;
-  for (StringRef line : split(getMetadata(graph, kSignatureKey), '\n'))
-    if (auto [head, target] = line.split(" target="); !target.empty())
-      for (StringRef name : listQuoted(target))
-        isParameter[name] = head.ends_with(": PARAMETER");
+/// The exporter's names of the values that its nodes were made to read.
+static StringSet<> findMentioned(const onnx::GraphProto &graph) {
+  StringSet<> names;
+  for (const onnx::NodeProto &node : graph.node())
+    for (StringRef rest : split(getMetadata(node, kNodeKey), '%'))
+      names.insert(
+          rest.take_while([](char c) { return isAlnum(c) || c == '_'; }));
+  return names;
+}
+
+Provenance::Provenance(const onnx::GraphProto &graph) {
+  for (StringRef key : {kParametersKey, kBuffersKey})
+    for (StringRef name : split(getMetadata(graph, key), '\n'))
+      isParameter[name] = key == kParametersKey;
+  isParameter.erase("");
+
+  StringMap<bool> inputs;
+  SmallVector<std::pair<StringRef, StringRef>> parameters;
+  for (StringRef line : split(getMetadata(graph, kSignatureKey), '\n')) {
+    auto [head, target] = line.split(" target=");
+    for (StringRef name : listQuoted(target))
+      if ((inputs[name] = head.consume_back(": PARAMETER")))
+        parameters.emplace_back(name, head);
+  }
   // A model without parameters may still be trained, through its constants.
-  if (!is_contained(make_second_range(isParameter), true))
-    return {};
+  if (parameters.empty())
+    return;
 
   // A batch norm that is folded into "conv.weight" leaves "conv.weight_bias".
   auto stemsFromParameter = [&](StringRef name) {
-    return isParameter.lookup(name) ||
-           isParameter.lookup(name.rsplit('_').first);
+    return inputs.lookup(inputs.contains(name) ? name : name.rsplit('_').first);
   };
-  StringMap<bool> known = isParameter;
-  for (const onnx::ValueInfoProto &info : graph.value_info())
-    if (auto sources = listQuoted(getMetadata(info, kFoldedKey));
-        !sources.empty())
-      known.try_emplace(info.name(), any_of(sources, stemsFromParameter));
-  // Older exporters do not say what they have folded.
-  if (known.size() == isParameter.size())
-    return known;
+  StringSet<> present;
+  for (const onnx::TensorProto &tensor : graph.initializer())
+    present.insert(tensor.name());
+  isParameter = inputs;
+  StringSet<> folded;
+  for (const onnx::ValueInfoProto &info : graph.value_info()) {
+    SmallVector<StringRef> sources = listQuoted(getMetadata(info, kFoldedKey));
+    if (sources.empty() || !present.contains(info.name()))
+      continue;
+    folded.insert_range(sources);
+    bool isTrained = any_of(sources, stemsFromParameter);
+    isParameter.try_emplace(info.name(), isTrained);
+    auto isInput = [&](StringRef name) { return inputs.contains(name); };
+    if (isTrained && count_if(sources, isInput) > 1)
+      mixed.push_back(info.name());
+  }
+
+  // Older exporters do not say what they have folded. Their transposed weights
+  // would all seem lost.
+  bool explainsAll = all_of(graph.initializer(), [&](const auto &tensor) {
+    return tensor.dims_size() < 2 || isParameter.contains(tensor.name());
+  });
+  if (folded.empty() && !explainsAll)
+    return;
+  StringSet<> mentioned = findMentioned(graph);
+  for (auto [name, placeholder] : parameters)
+    if (mentioned.contains(placeholder) && !present.contains(name) &&
+        !folded.contains(name))
+      lost.emplace_back(name);
+  if (folded.empty() && !lost.empty())
+    return;
 
   // What remains was added later, or is a number from an op's formula.
   StringSet<> readByOthers;
@@ -56,6 +99,20 @@ StringMap<bool> onnx_import::readProvenance(const onnx::GraphProto &graph) {
   for (const onnx::TensorProto &tensor : graph.initializer())
     if (count(tensor.dims(), 1) == tensor.dims_size() &&
         !readByOthers.contains(tensor.name()))
-      known.try_emplace(tensor.name(), stemsFromParameter(tensor.name()));
-  return known;
+      isParameter.try_emplace(tensor.name(), stemsFromParameter(tensor.name()));
+}
+
+void Provenance::writeTo(onnx::GraphProto &graph) const {
+  for (StringRef key : {kParametersKey, kBuffersKey}) {
+    SmallVector<StringRef> names;
+    for (const auto &[name, isTrained] : isParameter)
+      if (isTrained == (key == kParametersKey))
+        names.push_back(name);
+    if (names.empty())
+      continue;
+    sort(names);
+    onnx::StringStringEntryProto &entry = *graph.add_metadata_props();
+    entry.set_key(key.str());
+    entry.set_value(join(names, "\n"));
+  }
 }

@@ -16,9 +16,21 @@ llvm::StringRef getMetadata(const Proto &proto, llvm::StringRef key) {
   return {};
 }
 
-/// For each initializer that the records settle, whether a parameter of the
-/// model went into it. That may have been a frozen one.
-llvm::StringMap<bool> readProvenance(const onnx::GraphProto &graph);
+struct Provenance {
+  explicit Provenance(const onnx::GraphProto &graph);
+
+  /// Records `isParameter` in a graph that is made from that one.
+  void writeTo(onnx::GraphProto &graph) const;
+
+  /// For each initializer that the records settle, whether a parameter of the
+  /// model went into it. That may have been a frozen one.
+  llvm::StringMap<bool> isParameter;
+  /// The parameters that a node should read, but that no initializer stands
+  /// for. Most have been merged with an equal one.
+  std::vector<std::string> lost;
+  /// The initializers that were computed from a parameter and another weight.
+  std::vector<std::string> mixed;
+};
 
 } // namespace headwater::onnx_import
 

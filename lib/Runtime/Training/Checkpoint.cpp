@@ -251,8 +251,8 @@ absl::Status headwater::restoreStates(Session &session,
                                       const Checkpoint &checkpoint) {
   auto refuse = [](std::string_view problem, std::string_view name) {
     return absl::FailedPreconditionError(
-        fmt::format("it {} '{}'; resume with the model, --optimizer and "
-                    "--freeze that it was made with",
+        fmt::format("it {} '{}'; resume with the model, --optimizer, --freeze, "
+                    "--parameter, --tie and adapters that it was made with",
                     problem, name));
   };
   std::map<std::string, std::vector<Tensor>> stored;

@@ -20,6 +20,7 @@
 #include <cmath>
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 #include <future>
 
 using namespace headwater;
@@ -379,7 +380,8 @@ absl::Status Trainer::restoreCheckpoint() {
   Manifest own = getManifest(), expected = saved;
   if (saved.ranks != own.ranks)
     std::tie(expected.ranks, expected.batchSize) = {own.ranks, own.batchSize};
-  if (describeBatches(expected) != describeBatches(own))
+  // A caller of the C API draws its batches itself, and records none.
+  if (saved.rows > 0 && describeBatches(expected) != describeBatches(own))
     return absl::FailedPreconditionError(
         fmt::format("{}: it was trained on {}, but this run has {}{}", path,
                     describeBatches(saved), describeBatches(own),
@@ -416,6 +418,18 @@ absl::Status Trainer::restoreCheckpoint() {
 // Entry points
 //===----------------------------------------------------------------------===//
 
+/// Whether a file's start shows it to be weights, a model or the like.
+static bool isBinaryFile(const std::string &path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored))
+    return false;
+  std::array<char, 1024> start;
+  std::ifstream file(path, std::ios::binary);
+  file.read(start.data(), start.size());
+  return std::any_of(start.begin(), start.begin() + file.gcount(),
+                     [](char c) { return c >= 0 && c < '\t'; });
+}
+
 absl::Status headwater::checkTrainingFiles(const TrainingOptions &options) {
   ABSL_RETURN_IF_ERROR(TensorFile::open(options.data).status());
   if (!options.evalData.empty())
@@ -429,6 +443,9 @@ absl::Status headwater::checkTrainingFiles(const TrainingOptions &options) {
       std::filesystem::equivalent(options.log, options.evalData, ignored))
     return absl::InvalidArgumentError(
         fmt::format("{}: the log would overwrite the data", options.log));
+  if (isBinaryFile(options.log))
+    return absl::InvalidArgumentError(fmt::format(
+        "{}: the log would overwrite a file that is not text", options.log));
   return checkWritable(options.log);
 }
 

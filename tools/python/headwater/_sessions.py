@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import tempfile
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import byref
@@ -51,6 +52,7 @@ class _Compiled:
         folder = Path(tempfile.mkdtemp(prefix="headwater-"))
         self._remove_files = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self._model = program = as_file(model, folder)
+        self._sharing = {name: options.get(name) for name in ("tie", "untie")}
         with scratch_folder() as scratch:
             if program.suffix != ".hwp":
                 program = scratch / "program.hwp"
@@ -135,7 +137,7 @@ class TrainingSession(_Compiled):
         lr: The learning rate. The attribute of this name may be changed between steps.
         accumulate: Whether to keep the gradients, which steps of several batches and `gradients` need.
         example: A batch whose shapes settle what the file leaves open.
-        seed: For dropout.
+        seed: For dropout, and for the first values of adapters.
         options: Further flags of `headwater compile`: `loss`, `of`, `wrt`, `freeze`, `optimizer`, `weight_decay`,
             `clip_norm`, `precision`, `lora_rank` and so on.
     """
@@ -151,7 +153,10 @@ class TrainingSession(_Compiled):
         seed: int = 0,
         **options: Any,
     ) -> None:
-        super().__init__(model, "step", example, seed, dict(device=device, accumulate=2 if accumulate else 1) | options)
+        flags = dict(device=device, accumulate=2 if accumulate else 1, seed=seed)
+        super().__init__(model, "step", example, seed, flags | options)
+        if options and self._model.suffix == ".hwp":
+            warnings.warn(f"a stored program is compiled already, and ignores {', '.join(options)}", stacklevel=2)
         self.lr = lr
 
     def _call_on(self, batches: Batch | Sequence[Batch], method: str, *arguments: Any) -> None:
@@ -218,6 +223,8 @@ class TrainingSession(_Compiled):
         if Path(output).suffix in (".safetensors", ".npz"):
             self._runtime.call("save_weights", os.fsencode(output))
             return
+        if self._model.suffix == ".hwp":
+            raise Error("a stored program holds no model; export a .safetensors file, and give it to `headwater merge`")
         with scratch_folder() as folder:
             self.export(folder / "weights.safetensors")
-            run_compiler("merge", self._model, folder / "weights.safetensors", output=output)
+            run_compiler("merge", self._model, folder / "weights.safetensors", output=output, **self._sharing)

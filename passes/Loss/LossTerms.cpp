@@ -207,5 +207,8 @@ Value LossTerms::getShare(Value value, unsigned depth, bool isAveraged) {
   if (sum && sum.getKind() == Reduction::Sum && batched.contains(value) &&
       !(isAveraged && rows.isConstant()) && !isMadeOfMeans(value, 0))
     return divideByTotals(value, 0);
+  if (op && batched.contains(value) && rows != 1 &&
+      !(sum && sum.getKind() == Reduction::Sum))
+    inexact = op;
   return weighByRows(value);
 }

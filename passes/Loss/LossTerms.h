@@ -24,6 +24,9 @@ public:
   /// Each count, and its total. Where that is set to null, its terms drop out.
   llvm::MapVector<mlir::Value, mlir::Value> totals;
   Extent rows = 1;
+  /// The last op of a term that no sum of shares gives exactly, if there is
+  /// one.
+  mlir::Operation *inexact = nullptr;
 
 private:
   bool isFixed(mlir::Value value) const {

@@ -88,6 +88,10 @@ struct ShareCounts : headwater::impl::ShareCountsPassBase<ShareCounts> {
       if (result.updates.empty())
         result.value =
             scale(b(weigh ? terms.getShare(result.value) : result.value));
+    if (terms.inexact)
+      emitWarning(terms.inexact->getLoc())
+          << "the loss is no sum or mean over the rows, so each micro-batch or "
+             "rank computes its own, and those are averaged";
     if (!batches)
       results.append(counts);
     model.setResults(results);

@@ -32,6 +32,11 @@ WITH_STATISTICS = {
     "baseline_of_each_place": lambda y, labels, kept: (each(y, labels) * (labels - labels.float().mean(0))).sum(),
     "relative_weights": lambda y, labels, kept: (each(y, labels) * (labels / labels.float().mean())).sum(),
 }
+INEXACT = {
+    "root": lambda y, labels, kept: each(y, labels).mean().sqrt(),
+    "largest": lambda y, labels, kept: each(y, labels).max(),
+    "dice": lambda y, labels, kept: 1 - (y[..., 0].sigmoid() * kept).sum() / (y[..., 0].sigmoid() + kept).sum(),
+}
 
 
 class Model(nn.Module):
@@ -46,7 +51,7 @@ class Model(nn.Module):
 def export(loss, rows, is_dynamic=True, dtype=torch.float32):
     """Gives the data, and its loss and gradient's norm. The second batch of two keeps nothing."""
     torch.manual_seed(0)
-    model = Model((LOSSES | WITH_STATISTICS)[loss]).to(dtype)
+    model = Model((LOSSES | WITH_STATISTICS | INEXACT)[loss]).to(dtype)
     data = {"x": torch.randn(rows, 5, 6, dtype=dtype), "labels": torch.randint(3, (rows, 5))}
     data["kept"] = torch.rand(rows, 5) < 0.6
     data["kept"][2:4] = False
@@ -69,7 +74,9 @@ def export(loss, rows, is_dynamic=True, dtype=torch.float32):
 def assert_whole(headwater, data, loss, norm, *flags, batch_size=2, accumulate=4):
     flags = [*flags, "--no-shuffle", "--lr", 0, "--eval-data", "data.npz"]
     flags += ["--batch-size", batch_size, "--accumulate", accumulate]
-    (step,) = headwater.train("model.onnx", data, *flags).log
+    result = headwater.train("model.onnx", data, *flags)
+    (step,) = result.log
+    assert "warning" not in result.stderr
     assert [step["loss"], step["eval_loss"], step["grad_norm"]] == pytest.approx([loss, loss, norm], rel=1e-5)
 
 
@@ -98,6 +105,13 @@ def test_each_batch_keeps_its_own_statistics(headwater, loss, is_dynamic):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_ranks_of_which_the_last_has_no_rows(headwater, loss):
     assert_whole(on_ranks(headwater, 3), *export(loss, rows=7), batch_size=4, accumulate=1)
+
+
+@pytest.mark.parametrize("loss", INEXACT)
+def test_a_loss_that_cannot_be_put_together_gets_a_warning(headwater, loss):
+    data = export(loss, rows=8)[0]
+    assert "warning" not in headwater.train("model.onnx", data).stderr
+    assert headwater.train("model.onnx", data, "--accumulate", 2).stderr.count("no sum or mean over the rows") == 1
 
 
 def test_a_check_takes_float64(headwater):

@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import warnings
+from collections import UserDict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -374,6 +375,30 @@ def test_a_region_without_autocast_stays_in_float32(torch_device):
         rough, exact = Module(model, strict=True)(x)
     assert torch.equal(rough, rough.bfloat16().float())
     torch.testing.assert_close(exact, model(x)[1])
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    fields: UserDict
+    scale: float
+
+
+def test_dataclasses_and_dictionaries_of_other_classes_are_arguments(torch_device):
+    eager = Net(lambda net, batch: net.inner(**batch.fields) * batch.scale, inner=regressor()).to(torch_device)
+    compiled = Module(copy.deepcopy(eager), strict=True)
+    for count, scale in (3, 2.0), (4, 2.0), (4, 3.0):
+        assert_agrees(compiled, eager, Batch(UserDict(rows(count, device=torch_device)), scale))
+
+
+def test_an_input_that_needs_a_gradient_may_be_written(torch_device):
+    eager = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)).to(torch_device)
+    found = []
+    for model in Module(copy.deepcopy(eager), strict=True), eager:
+        x = rows(3, device=torch_device)["x"].requires_grad_()
+        hidden = x * 2
+        (model(hidden) * hidden).sum().backward()
+        found.append(gradients(model) | {"x": x.grad, "hidden": hidden.detach()})
+    assert_close(*found)
 
 
 def broken(net, x):

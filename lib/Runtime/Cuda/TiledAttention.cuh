@@ -230,8 +230,9 @@ public:
     int corner = (Transposed ? query - key : key - query) + getColumnOf(0, 0);
     Strip<Columns> strip;
     forEachElement<Columns>([&](int part, int i) {
+      int fromCorner = 8 * (part - i / 2) + i % 2;
       strip.parts[part][i] =
-          __builtin_fmaf(step, static_cast<float>(8 * (part - i / 2) + i % 2),
+          __builtin_fmaf(step, static_cast<float>(fromCorner),
                          step * static_cast<float>(corner - getRowOf(0)));
     });
     return strip;

@@ -3,50 +3,14 @@
 import functools
 import io
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ._fallback import Unsupported
-from ._fingerprint import ATOMS
-from ._tensors import is_plain
-
-
-class Arguments:
-    """The arguments of a call: tensors, which become inputs, and constants, which are part of the trace."""
-
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
-        self._leaves, self._structure = pytree.tree_flatten((tuple(args), dict(kwargs)))
-        #: One that is given twice is listed once.
-        self.tensors = list({id(leaf): leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)}.values())
-        self._numbers = {id(tensor): number for number, tensor in enumerate(self.tensors)}
-        self.grad_enabled = torch.is_grad_enabled()
-        #: Two calls with the same signature differ only in the sizes and the elements of their tensors.
-        self.signature = repr((self._structure, self.grad_enabled, *map(self._describe, self._leaves)))
-
-    def _describe(self, leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor) and is_plain(leaf):
-            needs_gradient = leaf.requires_grad and self.grad_enabled
-            return self._numbers[id(leaf)], leaf.dtype, leaf.ndim, leaf.device.type, needs_gradient
-        if not isinstance(leaf, ATOMS):
-            raise Unsupported(f"a call with an argument of type {type(leaf).__name__}")
-        return leaf
-
-    def name_tensors(self) -> list[str]:
-        paths = pytree.tree_leaves_with_path((tuple(self.args), dict(self.kwargs)))
-        labels = {id(leaf): pytree.keystr(path[1:]).strip("[']") for path, leaf in reversed(paths)}
-        return [f"input.{index}.{labels[id(tensor)]}" for index, tensor in enumerate(self.tensors)]
-
-    def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
-        """Calls the function with these tensors in place of the given ones."""
-        leaves = [tensors[self._numbers[id(leaf)]] if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        return function(*args, **kwargs)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -162,7 +162,8 @@ class Effects:
         """Empties each `functools.cache` that the call has left a fake tensor in."""
         for memo in (item for item in gc.get_objects() if type(item) is functools._lru_cache_wrapper):
             code = getattr(memo.__wrapped__, "__code__", None)
-            if code in self.codes and not is_machinery(code.co_filename) and find_traced(gc.get_referents(memo)):
+            has_run = code and code in self.codes and not is_machinery(code.co_filename)
+            if has_run and find_traced(gc.get_referents(memo)):
                 memo.cache_clear()
 
     def finish(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -14,8 +14,9 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import checkpoint
 
 from . import _tracing
+from ._arguments import Arguments
 from ._cache import stamp
-from ._capture import Arguments, Capture, Skeleton
+from ._capture import Capture, Skeleton
 from ._effects import Effects
 from ._fallback import Unsupported, find_source_of, is_machinery
 from ._fingerprint import MAX_CONSTANT_ELEMENTS, Fingerprint, is_library
@@ -133,8 +134,10 @@ class Exporter:
             return body(tensors)
 
         examples = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in given]
-        for example, tensor in zip(examples, given):
-            example.requires_grad_(tensor.requires_grad and self.call.grad_enabled)
+        # No leaf that needs a gradient could be written in place.
+        for index, tensor in enumerate(given):
+            if tensor.requires_grad and self.call.grad_enabled:
+                examples[index] = examples[index].requires_grad_().clone()
         shapes = [{axis: torch.export.Dim.AUTO for i, axis in dynamic if i == index} for index in range(len(given))]
         with _tracing.keep_attributes(self.module):
             root, dynamic_shapes = Root(self.module, run), (tuple(shapes),) if given else None

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from ._arguments import Arguments
 from ._cache import DiskCache, digest, stamp
-from ._capture import Arguments, Capture
+from ._capture import Capture
 from ._fallback import Options, SideEffect, Unsupported
 from ._fingerprint import Fingerprint
 from ._program import Binary, Program

@@ -103,3 +103,10 @@ def test_what_the_exporter_has_merged_or_folded_is_noted(headwater):
     assert "was folded from several weights" in said
     # The layer and one norm have two each, and the sine of a buffer has none.
     assert sum(output.name.endswith("_grad") for output in onnx.load("grad.onnx").graph.output) == 5
+
+
+def test_a_penalty_that_was_folded_is_noted_and_not_trained(headwater):
+    export(build(lambda net, h, x: F.mse_loss(h, x) + net.layer.weight.square().sum()), torch.randn(6, 4, 8), True)
+    said = headwater("grad", "model.onnx", "-o", "grad.onnx").stderr
+    assert "folded from a parameter that stands elsewhere too" in said
+    assert sum(output.name.endswith("_grad") for output in onnx.load("grad.onnx").graph.output) == 2

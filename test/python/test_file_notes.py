@@ -181,8 +181,10 @@ def test_a_row_that_shifts_the_logits_is_a_buffer(headwater, shape, is_buffer):
         ("p = Exp (h) logs = Log (p) terms = Mul (c, logs)", [1, 2, 1, 3], False),
         ("logs = LogSoftmax (h) a = Mul (logs, c) price = Log (c) terms = Add (a, price)", [1, 2, 1, 3], False),
         ("logs = LogSoftmax (h) scaled = Mul (logs, c) terms = Tanh (scaled)", [1, 2, 1, 3], False),
+        ("logs = LogSoftmax (h) a = Mul (logs, c) b = Mul (c, c) terms = Sub (b, a)", [1, 2, 1, 3], False),
+        ("logs = LogSoftmax (h) a = Mul (logs, c) b = ReduceSum (c) terms = Div (a, b)", [1, 2, 1, 3], True),
     ],
-    ids=["classes", "positives", "signed", "no_probability", "learned_variance", "inner"],
+    ids=["classes", "positives", "signed", "no_probability", "learned_variance", "inner", "penalized", "normalized"],
 )
 def test_the_weights_of_a_spelled_out_loss_are_buffers(headwater, nodes, elements, is_buffer):
     text = f"""model (float[n, 4] x) => (float loss) {{

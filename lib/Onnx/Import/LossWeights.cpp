@@ -55,30 +55,32 @@ static bool isPositiveVector(BlockArgument weight,
 DenseSet<Value> onnx_import::findLossWeights(Model model, ViewElements view) {
   DenseSet<Value> logarithms = findLogarithms(model);
 
-  // A term is only combined into losses, and a factor also weighs a logarithm
-  // on its way there.
+  // A term is only combined into losses, and a factor weighs a logarithm on
+  // each of its ways there.
   DenseSet<Value> terms, factors;
   auto visit = [&](Value value) {
-    bool isFactor = false;
+    bool isFactor = true, isRead = false;
     for (OpOperand &use : value.getUses()) {
       Operation *user = use.getOwner();
       if (user == model.getReturn()) {
         auto type = dyn_cast<ArrayType>(value.getType());
         if (!type || type.getNumElements() != 1)
           return;
+        isFactor = false;
         continue;
       }
       if (user->use_empty())
         continue;
       if (!combinesTerms(user) || !terms.contains(user->getResult(0)))
         return;
-      isFactor |=
+      isRead = true;
+      isFactor &=
           factors.contains(user->getResult(0)) ||
-          (isa<MulOp>(user) &&
+          (isa<MulOp, DivOp>(user) &&
            logarithms.contains(user->getOperand(1 - use.getOperandNumber())));
     }
     terms.insert(value);
-    if (isFactor && !logarithms.contains(value))
+    if (isRead && isFactor && !logarithms.contains(value))
       factors.insert(value);
   };
   for (Operation &op : llvm::reverse(model.getBody()))

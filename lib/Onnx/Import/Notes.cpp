@@ -24,6 +24,14 @@ void Importer::noteSharing() {
           ", but is trained apart; --tie '*' makes them one"]
         .push_back(copy.name);
   }
+  for (const std::string &name : provenance.split)
+    if (llvm::none_of(copies, [&](const Twin &copy) {
+          return copy.name == name || copy.original == name;
+        }))
+      notes["An initializer was folded from a parameter that stands elsewhere "
+            "too, and no longer follows it; export with optimize=False to "
+            "train it as PyTorch does"]
+          .push_back(name);
   if (!options.sharing.tie.empty())
     return;
   for (const Twin &alias : findAliases(model.graph()))

@@ -31,7 +31,7 @@ static SmallVector<StringRef> listQuoted(StringRef text) {
 static StringSet<> findMentioned(const onnx::GraphProto &graph) {
   StringSet<> names;
   for (const onnx::NodeProto &node : graph.node())
-    for (StringRef rest : split(getMetadata(node, kNodeKey), '%'))
+    for (StringRef rest : llvm::split(getMetadata(node, kNodeKey), '%'))
       names.insert(
           rest.take_while([](char c) { return isAlnum(c) || c == '_'; }));
   return names;
@@ -39,13 +39,13 @@ static StringSet<> findMentioned(const onnx::GraphProto &graph) {
 
 Provenance::Provenance(const onnx::GraphProto &graph) {
   for (StringRef key : {kParametersKey, kBuffersKey})
-    for (StringRef name : split(getMetadata(graph, key), '\n'))
+    for (StringRef name : llvm::split(getMetadata(graph, key), '\n'))
       isParameter[name] = key == kParametersKey;
   isParameter.erase("");
 
   StringMap<bool> inputs;
   SmallVector<std::pair<StringRef, StringRef>> parameters;
-  for (StringRef line : split(getMetadata(graph, kSignatureKey), '\n')) {
+  for (StringRef line : llvm::split(getMetadata(graph, kSignatureKey), '\n')) {
     auto [head, target] = line.split(" target=");
     for (StringRef name : listQuoted(target))
       if ((inputs[name] = head.consume_back(": PARAMETER")))
@@ -63,17 +63,29 @@ Provenance::Provenance(const onnx::GraphProto &graph) {
   for (const onnx::TensorProto &tensor : graph.initializer())
     present.insert(tensor.name());
   isParameter = inputs;
-  StringSet<> folded;
+  // How many initializers each value has been folded into.
+  StringMap<int> folded;
+  SmallVector<std::pair<StringRef, SmallVector<StringRef>>> folds;
   for (const onnx::ValueInfoProto &info : graph.value_info()) {
     SmallVector<StringRef> sources = listQuoted(getMetadata(info, kFoldedKey));
     if (sources.empty() || !present.contains(info.name()))
       continue;
-    folded.insert_range(sources);
+    for (StringRef source : sources)
+      ++folded[source];
+    folds.emplace_back(info.name(), sources);
+  }
+  for (const auto &[name, sources] : folds) {
     bool isTrained = any_of(sources, stemsFromParameter);
-    isParameter.try_emplace(info.name(), isTrained);
-    auto isInput = [&](StringRef name) { return inputs.contains(name); };
+    auto isInput = [&](StringRef source) { return inputs.contains(source); };
     if (isTrained && count_if(sources, isInput) > 1)
-      mixed.push_back(info.name());
+      mixed.emplace_back(name);
+    if (any_of(sources, [&](StringRef source) {
+          return inputs.lookup(source) &&
+                 folded.lookup(source) + present.contains(source) > 1;
+        }))
+      split.emplace_back(name);
+    else
+      isParameter.try_emplace(name, isTrained);
   }
 
   // Older exporters do not say what they have folded. Their transposed weights
@@ -98,7 +110,8 @@ Provenance::Provenance(const onnx::GraphProto &graph) {
       readByOthers.insert_range(node.input());
   for (const onnx::TensorProto &tensor : graph.initializer())
     if (count(tensor.dims(), 1) == tensor.dims_size() &&
-        !readByOthers.contains(tensor.name()))
+        !readByOthers.contains(tensor.name()) &&
+        !is_contained(split, tensor.name()))
       isParameter.try_emplace(tensor.name(), stemsFromParameter(tensor.name()));
 }
 

@@ -30,6 +30,8 @@ struct Provenance {
   std::vector<std::string> lost;
   /// The initializers that were computed from a parameter and another weight.
   std::vector<std::string> mixed;
+  /// Those that were computed from a parameter which also stands elsewhere.
+  std::vector<std::string> split;
 };
 
 } // namespace headwater::onnx_import

@@ -6,6 +6,7 @@
 
 #include "llvm/Support/SaveAndRestore.h"
 
+#include <deque>
 #include <map>
 
 using namespace mlir;
@@ -100,6 +101,9 @@ private:
   /// it causes no fault and passes back no gradient.
   Array toEach(const Lane &lane);
   Lane toRagged(const Lane &lane);
+  Array alignRows(const Lane &rows, const Lane &like);
+  /// A shared value, or zeros in a branch that no trip takes.
+  Array guardShared(Array array);
   Array choose(Array conditions, Array onTrue, Array onFalse);
   Shape withTrips(ShapeRef row) const;
 
@@ -110,7 +114,8 @@ private:
   Extent trips;
   /// The trips that take the present branch, or null.
   Array due;
-  std::map<std::array<const void *, 3>, Segments> segments;
+  /// By their bounds and the trips that are due; one for each source's length.
+  std::map<std::array<const void *, 3>, std::deque<Segments>> segments;
 };
 
 } // namespace
@@ -144,9 +149,18 @@ Array Lockstep::toEach(const Lane &lane) {
   return due ? choose(due, all, b.splatLike(0, all)) : all;
 }
 
+Array Lockstep::guardShared(Array array) {
+  return due ? where(b.reduce(Reduction::Max, due, {0}), array, 0) : array;
+}
+
 Lane Lockstep::toRagged(const Lane &lane) {
-  if (lane.kind == Lane::Ragged)
-    return lane;
+  if (lane.kind == Lane::Ragged) {
+    Lane guarded = lane;
+    if (Array rows = n.refine(lane.array); due)
+      guarded.array =
+          choose(lane.segments->repeat(due), rows, b.splatLike(0, rows));
+    return guarded;
+  }
   std::array<const void *, 3> key;
   llvm::transform(ArrayRef<Value>{lane.starts, lane.ends, due}, key.begin(),
                   [](Value value) { return value.getAsOpaquePointer(); });
@@ -155,13 +169,29 @@ Lane Lockstep::toRagged(const Lane &lane) {
                   b.getI64Type());
   };
   Extent length = shapeOf(lane.array)[0];
-  if (!segments.contains(key))
-    segments.try_emplace(key, n, flatten(lane.starts), flatten(lane.ends),
-                         length);
-  const Segments &cuts = segments.at(key);
-  n.equate(length, cuts.getSourceLength(), "the length of what it slices");
+  std::deque<Segments> &known = segments[key];
+  auto cuts = llvm::find_if(known, [&](const Segments &other) {
+    return n.areEqual(other.getSourceLength(), length);
+  });
+  const Segments &own = cuts != known.end()
+                            ? *cuts
+                            : known.emplace_back(n, flatten(lane.starts),
+                                                 flatten(lane.ends), length);
   return {
-      .kind = Lane::Ragged, .array = cuts.take(lane.array), .segments = &cuts};
+      .kind = Lane::Ragged, .array = own.take(lane.array), .segments = &own};
+}
+
+/// Slices with the same bounds must have as many rows, if an op joins them.
+Array Lockstep::alignRows(const Lane &rows, const Lane &like) {
+  auto isOwn = [&](const Segments &cuts) { return &cuts == rows.segments; };
+  auto isLike = [&](const Segments &cuts) { return &cuts == like.segments; };
+  if (llvm::none_of(llvm::make_second_range(segments), [&](const auto &alike) {
+        return llvm::any_of(alike, isOwn) && llvm::any_of(alike, isLike);
+      }))
+    unsupported("it joins rows of different slices");
+  Shape shape(shapeOf(rows.array));
+  shape[0] = like.segments->countRows();
+  return n.conform(rows.array, shape, "the rows of a slice");
 }
 
 std::optional<Axes> Lockstep::getKnown(const Lane &lane) {
@@ -229,8 +259,17 @@ bool Lockstep::runSymbolic(const onnx::NodeProto &node) {
            (type == "CastLike" && &lane == &operands->back());
   };
   auto apply = [&] {
-    auto arrays = llvm::map_to_vector(
-        *operands, [](const Lane &lane) -> Value { return lane.array; });
+    // Sizes and axes must stay known, but an index may be out of range.
+    bool looksUp = type.starts_with("Gather") && !operands->empty() &&
+                   operands->front().array &&
+                   typeOf(operands->front().array).isFloat();
+    auto arrays =
+        llvm::map_to_vector(*operands, [&](const Lane &lane) -> Value {
+          Array array = lane.array;
+          bool stays = !array || (!looksUp && !typeOf(array).isFloat() &&
+                                  n.evaluate(array));
+          return stays ? array : guardShared(array);
+        });
     return getArray(n, call(node, arrays)[0]);
   };
   if (llvm::all_of(*operands, isShared)) {
@@ -244,7 +283,7 @@ bool Lockstep::runSymbolic(const onnx::NodeProto &node) {
     return false;
   if (!llvm::is_contained(kReshapes, type)) {
     const Lane &other = operands->back();
-    if (result.kind == Lane::Test || operands->size() != 2 ||
+    if (result.kind == Lane::Test || operands->size() != 2 || !other.array ||
         typeOf(other.array).getNumElements() != 1)
       return false;
     std::optional<Axes> step = getKnown(other);
@@ -268,14 +307,14 @@ Lane Lockstep::runElementwise(const onnx::NodeProto &node, Lanes operands) {
     return rankOf(lane.array) - (lane.kind == Lane::Each);
   };
   int64_t rank = 0;
-  const Segments *cuts = nullptr;
+  const Lane *ragged = nullptr;
   for (Lane &lane : operands) {
     if (!lane.array)
       unsupported("it reads a sequence");
     if (isLike(lane))
       continue;
     if (lane.isCut())
-      cuts = (lane = toRagged(lane)).segments;
+      ragged = &(lane = toRagged(lane));
     rank = std::max(rank, getRank(lane));
   }
 
@@ -283,13 +322,14 @@ Lane Lockstep::runElementwise(const onnx::NodeProto &node, Lanes operands) {
   for (const Lane &lane : operands) {
     if (isLike(lane)) {
       arrays.push_back(lane.array);
-    } else if (cuts) {
-      bool fits = lane.kind == Lane::Shared
-                      ? getRank(lane) < rank || shapeOf(lane.array)[0] == 1
-                      : lane.segments == cuts && getRank(lane) == rank;
-      if (!fits)
-        unsupported("it joins rows of different slices");
-      arrays.push_back(lane.array);
+    } else if (ragged) {
+      if (lane.kind == Lane::Ragged && getRank(lane) == rank)
+        arrays.push_back(alignRows(lane, *ragged));
+      else if (lane.kind == Lane::Shared &&
+               (getRank(lane) < rank || shapeOf(lane.array)[0] == 1))
+        arrays.push_back(guardShared(lane.array));
+      else
+        unsupported("it joins a slice with a value of another shape");
     } else {
       Array all = toEach(lane);
       Shape shape(shapeOf(all));
@@ -297,9 +337,9 @@ Lane Lockstep::runElementwise(const onnx::NodeProto &node, Lanes operands) {
       arrays.push_back(b.reshape(all, shape));
     }
   }
-  return {.kind = cuts ? Lane::Ragged : Lane::Each,
+  return {.kind = ragged ? Lane::Ragged : Lane::Each,
           .array = getArray(n, call(node, arrays)[0]),
-          .segments = cuts};
+          .segments = ragged ? ragged->segments : nullptr};
 }
 
 Lane Lockstep::runReshape(const onnx::NodeProto &node, Lanes operands) {
@@ -351,8 +391,10 @@ Lane Lockstep::runSlice(Lanes operands) {
   }
   auto getBounds = [&](const Lane &lane) {
     Array bounds = lane.kind == Lane::Each ? lane.array : toEach(lane);
-    if (shapeOf(bounds).drop_front() != ShapeRef{1})
-      unsupported("it slices several axes");
+    if (shapeOf(bounds).drop_front() != ShapeRef{1} ||
+        !(elementTypeOf(bounds).isInteger(32) ||
+          elementTypeOf(bounds).isInteger(64)))
+      unsupported("a bound of a slice is not one integer");
     return bounds;
   };
   return {Lane::Slice, source.array, 0, getBounds(start), getBounds(end)};
@@ -449,7 +491,8 @@ void Lockstep::addInitializers(const onnx::GraphProto &graph) {
 
 Lockstep::Lanes Lockstep::runGraph(const onnx::GraphProto &graph) {
   for (const onnx::NodeProto &node : graph.node()) {
-    if (node.output().empty() || lanes.contains(node.output(0)) ||
+    // Some nodes of the body itself have run, in order to count the trips.
+    if (node.output().empty() || (!due && lanes.contains(node.output(0))) ||
         runSymbolic(node))
       continue;
     std::optional<Lanes> operands = findOperands(node);
@@ -493,7 +536,9 @@ void Lockstep::countTrips() {
   if (n.has(1)) {
     Lane goesOn = find(body.output(0).name()).value_or(Lane());
     if (goesOn.kind == Lane::Test) {
-      Array tested = max(goesOn.ends + b.extent(1 - goesOn.offset), 1);
+      Array most = b.extent(Extent::kMaxSymbol);
+      Array tested =
+          max(clamp(goesOn.ends, -most, most) + b.extent(1 - goesOn.offset), 1);
       limit = limit ? min(limit, tested) : tested;
     } else if (getKnown(goesOn) != Axes{1}) {
       unsupported("its data stops it");

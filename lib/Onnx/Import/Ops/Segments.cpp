@@ -6,7 +6,7 @@ using namespace headwater::graph;
 using namespace headwater::onnx_import;
 
 Segments::Segments(Node &n, Array starts, Array ends, Extent length)
-    : length(length) {
+    : n(n), length(length) {
   GraphBuilder &b = n.b;
   auto settle = [&](Array bound) {
     Array all = spread(length, bound);
@@ -25,34 +25,40 @@ Segments::Segments(Node &n, Array starts, Array ends, Extent length)
 }
 
 Array Segments::take(Array source) const {
-  return source.getBuilder().take(source, positions, 0);
+  return n.b.take(source, positions, 0);
+}
+
+Array Segments::repeat(Array vector) const {
+  return n.b.take(vector, n.refine(owners), 0);
 }
 
 Array Segments::combine(Array rows, Array first, Combiner combiner) const {
-  GraphBuilder &b = rows.getBuilder();
+  GraphBuilder &b = n.b;
+  // The count of rows may have turned out to be another's.
+  rows = n.refine(rows);
   Shape shape(shapeOf(rows));
   shape[0] = shapeOf(sizes)[0];
   Axes inputAxes = getRange(0, rankOf(rows));
   inputAxes[0] = -1;
-  return b.scatter(b.broadcastTo(first, shape), rows, {owners}, inputAxes, {0},
-                   combiner);
+  return b.scatter(b.broadcastTo(first, shape), rows, {n.refine(owners)},
+                   inputAxes, {0}, combiner);
 }
 
+static Array widenFloats(Array x) { return typeOf(x).isFloat() ? widen(x) : x; }
+
 Array Segments::sum(Array rows) const {
-  Array wide = typeOf(rows).isFloat() ? widen(rows) : rows;
-  Array zero = rows.getBuilder().scalar(0, elementTypeOf(wide));
+  Array wide = widenFloats(rows);
+  Array zero = n.b.scalar(0, elementTypeOf(wide));
   return castLike(combine(wide, zero, Combiner::Add), rows);
 }
 
 Array Segments::mean(Array rows) const {
-  Array sums = sum(widen(rows));
+  Array sums = sum(widenFloats(rows));
   Array counts = castLike(max(sizes, 1), sums);
-  return castLike(
-      sums / rows.getBuilder().broadcast(counts, shapeOf(sums), {0}), rows);
+  return castLike(sums / n.b.broadcast(counts, shapeOf(sums), {0}), rows);
 }
 
 Array Segments::findExtreme(Array rows, bool greatest) const {
-  return combine(rows,
-                 getLimit(rows.getBuilder(), elementTypeOf(rows), !greatest),
+  return combine(rows, getLimit(n.b, elementTypeOf(rows), !greatest),
                  greatest ? Combiner::Max : Combiner::Min);
 }

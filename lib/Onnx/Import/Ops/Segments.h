@@ -14,6 +14,10 @@ public:
   Segments(Node &n, Array starts, Array ends, Extent length);
 
   Extent getSourceLength() const { return length; }
+  Extent countRows() const { return shapeOf(owners)[0]; }
+
+  /// For each row, its segment's element of a vector.
+  Array repeat(Array vector) const;
 
   /// The rows of all segments, from an array whose first axis they cut.
   Array take(Array source) const;
@@ -27,6 +31,7 @@ public:
 private:
   Array combine(Array rows, Array first, graph::Combiner combiner) const;
 
+  Node &n;
   Extent length;
   /// For each segment, its count of rows.
   Array sizes;

@@ -5,19 +5,21 @@
 Evaluation and generation run in PyTorch, on the same parameters.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from .torch import TrainStep, Unsupported, release_memory, whole_optimizer_state
 from .torch._engines import check_zero_stage
 from .torch._fallback import Options
 from .torch._module import compile_in_place
 from .torch._shards import join_shards
+from .torch._tracing import is_in_place
 from .torch._update import find_method
 
 __all__ = ["Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"]
@@ -57,6 +59,31 @@ class TrainingArguments(transformers.TrainingArguments):
 @dataclass
 class Seq2SeqTrainingArguments(TrainingArguments, transformers.Seq2SeqTrainingArguments):
     """The same, for `Seq2SeqTrainer`."""
+
+
+class WriteWatch(TorchFunctionMode):
+    """Notices writes in place. PyTorch does not record one that goes through `.data`."""
+
+    has_written = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self.has_written |= is_in_place(function) or "out" in (kwargs or {})
+        return function(*args, **(kwargs or {}))
+
+
+def refresh_after_callbacks(handler: Any, step: TrainStep) -> Callable[[], None]:
+    """Returns a function that undoes this."""
+    call_event = handler.call_event
+
+    def call_watched(*args: Any, **kwargs: Any) -> Any:
+        with WriteWatch() as watch:
+            control = call_event(*args, **kwargs)
+        if watch.has_written:
+            step.refresh()
+        return control
+
+    handler.call_event = call_watched
+    return lambda: delattr(handler, "call_event")
 
 
 class Trainer(transformers.Trainer):
@@ -169,6 +196,7 @@ class Trainer(transformers.Trainer):
             strict=strict,
             check=check,
         )
+        self._restore = refresh_after_callbacks(self.callback_handler, self._step)
         if self.accelerator.scaler:
             self._step.loss_scale = self.accelerator.scaler.get_scale()
             self.optimizer.scaler = None
@@ -180,9 +208,6 @@ class Trainer(transformers.Trainer):
             return super().training_step(model, inputs, num_items_in_batch)
 
         model.train()
-        # PyTorch does not record a write through `.data`, which a callback of the user's may have made.
-        if any(not type(each).__module__.startswith("transformers.") for each in self.callback_handler.callbacks):
-            self._step.refresh()
         inputs, weight = dict(self._prepare_inputs(inputs)), 1 / self.current_gradient_accumulation_steps
         if self.model_accepts_loss_kwargs and num_items_in_batch is not None:
             inputs["num_items_in_batch"] = torch.as_tensor(num_items_in_batch)

@@ -25,6 +25,12 @@ void wrapNodes(llvm::ArrayRef<WholeNode> nodes);
 /// Erases the ops that neither a result nor a requirement depends on.
 void eraseUnused(graph::Model model);
 
+/// Whether at most one axis has an extent other than 1.
+inline bool isVector(mlir::Value array) {
+  return llvm::count_if(graph::shapeOf(array),
+                        [](graph::Extent extent) { return extent != 1; }) <= 1;
+}
+
 /// Gives a weight's elements, perhaps misaligned, if they are stored densely.
 using ViewElements =
     llvm::function_ref<std::optional<Tensor>(mlir::BlockArgument)>;

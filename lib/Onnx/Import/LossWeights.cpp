@@ -40,8 +40,7 @@ static DenseSet<Value> findLogarithms(Model model) {
 
 static bool isPositiveVector(BlockArgument weight,
                              onnx_import::ViewElements view) {
-  auto isLong = [](Extent extent) { return extent != 1; };
-  if (llvm::count_if(shapeOf(weight), isLong) > 1)
+  if (!onnx_import::isVector(weight))
     return false;
   std::optional<Tensor> stored = view(weight);
   if (!stored)

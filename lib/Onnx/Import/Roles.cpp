@@ -32,9 +32,7 @@ static bool mayBeFloat(Value value) {
 static Sources getSources(BlockArgument argument) {
   if (!mayBeFloat(argument))
     return {.integers = true};
-  auto isLong = [](Extent extent) { return extent != 1; };
-  if (getRole(argument) != Role::Input &&
-      llvm::count_if(shapeOf(argument), isLong) <= 1)
+  if (getRole(argument) != Role::Input && onnx_import::isVector(argument))
     return {.weight = argument};
   return {.others = true};
 }

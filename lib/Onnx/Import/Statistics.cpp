@@ -17,9 +17,8 @@ static Value getOrigin(Value value) {
 /// The weight with a value for each channel that `value` repeats, or null.
 static Value getVector(Value value) {
   auto weight = dyn_cast<BlockArgument>(getOrigin(value));
-  auto isLong = [](Extent extent) { return extent != 1; };
   return weight && getRole(weight) != Role::Input &&
-                 llvm::count_if(shapeOf(weight), isLong) <= 1
+                 onnx_import::isVector(weight)
              ? weight
              : Value();
 }

@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_leaves
 from ._fallback import SideEffect, is_machinery
 from ._fingerprint import ATOMS, IGNORED_ATTRIBUTES, is_library
 from ._places import Place
+from ._tensors import SYMBOLIC
 
 ABSENT = object()
-SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 def find_traced(item: Any, depth: int = 3) -> list[Any]:

@@ -14,6 +14,7 @@ from ._fallback import Unsupported
 
 NUMBERS = {getattr(torch, name): number for name, number in DTYPES.items()}
 DTYPES_BY_NUMBER = {number: dtype for dtype, number in NUMBERS.items()}
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 #: The boundary on which the runtime needs a bound tensor to start.
 ALIGNMENT = 64
 

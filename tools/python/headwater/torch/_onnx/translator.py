@@ -15,12 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .._fallback import Unsupported, find_source_in_text
+from .._tensors import SYMBOLIC
 from .graph import RULES, Graph, Shape, Value
 from .pairs import PAIR_RULES, Pair, store
 from .shapes import KEEP_ORDER
 from .slots import Slot
 
-SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 #: Keyword arguments that the type of the result already shows, or that do not change its elements.
 IGNORED_ARGUMENTS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
 IGNORED_ARGUMENTS |= {"output_dtype"}

@@ -179,6 +179,21 @@ def sd_unet(v: Variation) -> Workload:
 
 
 @workload
+def albert_large_mlm(v: Variation) -> Workload:
+    config = hf.AlbertConfig(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, intermediate_size=4096)
+    return WithLoss(hf.AlbertForMaskedLM(config)), masked_batch(v, 30000, 32, 384)
+
+
+@workload
+def olmo2_1b(v: Variation) -> Workload:
+    sizes = dict(hidden_size=2048, num_hidden_layers=16, num_attention_heads=16, intermediate_size=8192)
+    return WithLoss(hf.Olmo2ForCausalLM(hf.Olmo2Config(vocab_size=100352, **sizes))), causal_batch(v, 100352, 2, 2048)
+
+
+# Others without a target.
+
+
+@workload
 def pythia_410m(v: Variation) -> Workload:
     sizes = dict(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, intermediate_size=4096)
     return WithLoss(hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(vocab_size=50304, **sizes))), causal_batch(v, 50304, 8, 1024)
@@ -190,9 +205,6 @@ def opt_350m(v: Variation) -> Workload:
     return WithLoss(hf.OPTForCausalLM(hf.OPTConfig(**sizes, do_layer_norm_before=False))), causal_batch(
         v, 50272, 8, 1024
     )
-
-
-# Others without a target.
 
 
 @workload

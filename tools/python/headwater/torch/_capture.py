@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ._fallback import Unsupported
+from ._process import Premises
 
 
 @functools.lru_cache(maxsize=4096)
@@ -90,6 +91,8 @@ class Capture:
     sources: dict[str, Any] = field(default_factory=dict)
     #: The names in that code; empty if it may have used any.
     used_names: frozenset[str] = frozenset()
+    #: What that code has learnt about its process.
+    premises: Premises | None = None
     #: Whether the model asks for gradient checkpointing, of which the trace holds nothing.
     has_checkpoints: bool = False
     #: Globs for the nodes that run where autocast is turned off.
@@ -108,9 +111,10 @@ class Capture:
         shapes = "[" + ", ".join(f"[{', '.join(shape)}]" for shape in self.shapes) + "]"
         try:
             fits = evaluate(shapes, symbols) == [list(tensor.shape) for tensor in tensors]
-            return fits and evaluate(" and ".join(["True", *self.guards]), symbols)
+            fits = fits and evaluate(" and ".join(["True", *self.guards]), symbols)
         except ZeroDivisionError:
             return False
+        return fits and (not self.premises or self.premises.hold())
 
     def rebuild(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
         """What the model would have returned."""

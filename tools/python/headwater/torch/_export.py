@@ -25,6 +25,7 @@ from ._functions import CustomFunctions
 from ._onnx import Graph, Translator, Value
 from ._onnx.slots import Slot
 from ._onnx.translator import get_shape, to_size
+from ._process import Inquiry
 from ._tensors import is_plain
 
 #: The number of an input, and of an axis.
@@ -55,6 +56,7 @@ class Exporter:
         self.graph = Graph()
         self.interceptor = _tracing.Interceptor()
         self.codes: set[CodeType] = set()
+        self.inquiry = Inquiry()
         self.effects = Effects(fingerprint.places, self.codes)
         self.foreign = fingerprint.foreign
         owners = (place.owner for place in fingerprint.places if isinstance(place.owner, torch.nn.Module))
@@ -96,6 +98,7 @@ class Exporter:
         self.codes |= functions.codes
         files = {code.co_filename for code in self.codes}
         capture.sources = {path: stamp(path) for path in sorted(files) if not is_machinery(path)}
+        capture.premises = self.inquiry.conclude(self.codes)
         capture.used_names = list_used_names(self.codes)
         capture.has_checkpoints = self.call.grad_enabled and inspect.unwrap(checkpoint).__code__ in self.codes
         return capture
@@ -104,7 +107,7 @@ class Exporter:
         with (
             refuse_foreign_state(self.foreign),
             self.effects.watching(),
-            _tracing.record_code(self.codes),
+            _tracing.record_code(self.codes, self.inquiry.hear),
             self.interceptor,
         ):
             result = self.call.call(self.function, tensors)

@@ -26,6 +26,7 @@ from ._cache import stamp
 from ._engines import check_zero_stage, is_deepspeed_engine
 from ._fallback import Unsupported, is_machinery
 from ._places import Place
+from ._process import describe_group
 from ._tensors import is_plain, to_bytes
 
 ATOMS = (
@@ -208,6 +209,8 @@ class Fingerprint:
             self._note(then=[item.fget if isinstance(item, property) else item.__func__])
         elif is_opaque(item):
             self._note("opaque")
+        elif group := describe_group(item):
+            self._note("group", group)
         elif isinstance(item, types.BuiltinFunctionType | torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             self._note(getattr(item, "__module__", ""), item.__name__)
         else:

@@ -197,7 +197,7 @@ class Specializer:
             fingerprint = Fingerprint(self.module, self.function, self._outside)
         key = digest(describe_software(), fingerprint.digest, arguments.signature, torch.get_default_dtype())
         for capture in map(pickle.loads, cache.lookup(key)):
-            if capture.accepts(arguments.tensors) and all(stamp(path) == s for path, s in capture.sources.items()):
+            if all(stamp(path) == s for path, s in capture.sources.items()) and capture.accepts(arguments.tensors):
                 return capture
 
         from ._export import Exporter

@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, ClassVar
 
 import torch
@@ -142,16 +142,20 @@ def run_as_python(script: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def record_code(codes: set[CodeType]) -> Iterator[None]:
-    """Collects every function that runs."""
+def record_code(codes: set[CodeType], hear: Callable[[FrameType], bool]) -> Iterator[None]:
+    """Collects every function that runs. `hear` gets its frame, and says whether it wants those of later calls."""
+
+    def note(frame: FrameType) -> bool:
+        codes.add(frame.f_code)
+        return hear(frame)
+
     monitoring: Any = getattr(sys, "monitoring", None)
     free = [tool for tool in (3, 4) if monitoring and monitoring.get_tool(tool) is None]
     with contextlib.ExitStack() as stack:
         if free:
-            # This hears of each function only once, and so costs nothing.
+            # This hears of most functions only once, and so costs nothing.
             def on_start(code: Any, offset: int) -> Any:
-                codes.add(code)
-                return monitoring.DISABLE
+                return None if note(sys._getframe(1)) else monitoring.DISABLE
 
             monitoring.use_tool_id(free[0], "headwater")
             stack.callback(monitoring.free_tool_id, free[0])
@@ -160,8 +164,14 @@ def record_code(codes: set[CodeType]) -> Iterator[None]:
             monitoring.set_events(free[0], monitoring.events.PY_START)
             stack.callback(monitoring.set_events, free[0], 0)
         else:
+            finished: set[CodeType] = set()
+
+            def on_call(frame: FrameType, *_: Any) -> None:
+                if frame.f_code not in finished and not note(frame):
+                    finished.add(frame.f_code)
+
             stack.callback(sys.settrace, sys.gettrace())
-            sys.settrace(lambda frame, *_: codes.add(frame.f_code))
+            sys.settrace(on_call)
         yield
 
 

@@ -183,3 +183,19 @@ def test_a_weight_decays_if_its_gradient_is_zero_but_not_if_it_has_none(accumula
     assert_close(model.state_dict(), eager.state_dict())
     keys = [{index: set(state) for index, state in each.state_dict()["state"].items()} for each in (ours, theirs)]
     assert keys[0] == keys[1]
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, FusedAdam])
+def test_a_fallback_finds_no_state_that_is_half_made(make, torch_device):
+    def chooses(net, x, y, head):
+        return nn.functional.mse_loss(net.heads[head](x), y)
+
+    eager = Net(chooses, heads=nn.ModuleList(nn.Linear(4, 2) for _ in range(2))).to(torch_device)
+    model, batches = copy.deepcopy(eager), [rows(3, head, torch_device) | dict(head=head) for head in (0, 1)]
+    step, optimizer = TrainStep(model, make(model.parameters(), 0.1), accumulate=2), make(eager.parameters(), 0.1)
+    with pytest.warns(FallbackWarning, match="train different parameters"):
+        for batch in batches * 2:
+            step(**batch)
+    for _ in range(2):
+        eager_step(eager, optimizer, batches)
+    assert_close(model.state_dict(), eager.state_dict())

@@ -69,14 +69,14 @@ class Update:
             raise ValueError("the loss depends on none of the optimizer's parameters")
         #: The weight, and the key in its state, of each of the program's moments.
         self.moments: dict[str, tuple[torch.Tensor, str]] = {}
-        self.counts: list[torch.Tensor] = []
+        self.counts: dict[str, torch.Tensor] = {}
         for name, weight in self.weights.items():
             self.add_state(name, weight)
         self.addresses = self.list_addresses()
 
         # Weights share their settings if they are in one group, and have had equally many steps. Reading the counts
         # waits for the last step.
-        counts = torch.stack(self.counts).tolist() if self.is_adam else [0] * len(self.weights)
+        counts = torch.stack([*self.counts.values()]).tolist() if self.is_adam else [0] * len(self.weights)
         self.classes: dict[tuple[int, float], int] = {}
         self.numbers = [
             self.classes.setdefault((groups[id(weight)], count), len(self.classes))
@@ -94,8 +94,11 @@ class Update:
         if self.is_adam:
             count = state.get("step", 0)
             if not isinstance(count, torch.Tensor) or count.device != weight.device:
-                count = state["step"] = torch.full((), float(count), dtype=torch.float32, device=weight.device)
-            self.counts.append(count)
+                count = torch.full((), float(count), dtype=torch.float32, device=weight.device)
+                # The step may yet fall back, and PyTorch fills only a state that is empty.
+                if state:
+                    state["step"] = count
+            self.counts[name] = count
 
     def list_addresses(self) -> list[int | None]:
         moments = (self.optimizer.state[weight].get(key) for weight, key in self.moments.values())
@@ -109,6 +112,8 @@ class Update:
         """A moment in the form that a program has it: whole, or as a shard. At first it is zero."""
         weight, key = self.moments[name]
         state, is_whole = self.optimizer.state[weight], tuple(shape) == weight.shape
+        if self.is_adam:
+            state["step"] = self.counts[name.removesuffix(f".{key}")]
         moment = state.get(key)
         if isinstance(moment, Shard):
             if not is_whole and ranks and moment.ranks.group is ranks.group:
@@ -139,6 +144,6 @@ class Update:
 
     def finish(self, was_taken: torch.Tensor) -> None:
         if self.is_adam:
-            torch._foreach_add_(self.counts, was_taken.float(), alpha=1)
+            torch._foreach_add_([*self.counts.values()], was_taken.float(), alpha=1)
         # A scheduler warns unless the optimizer's own step has come before its.
         self.optimizer._opt_called = True

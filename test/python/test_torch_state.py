@@ -183,6 +183,14 @@ def test_an_assignment_leaves_the_old_buffer_alone(torch_device):
     assert not start.any()
 
 
+def test_a_batch_without_rows_leaves_the_statistics_alone(torch_device):
+    eager, x = nn.BatchNorm1d(4).to(torch_device), torch.ones(0, 4, device=torch_device)
+    compiled = Module(copy.deepcopy(eager), strict=True)
+    for model in compiled, eager:
+        model(x)
+    assert_close(compiled.state_dict(), eager.state_dict())
+
+
 def draws(net, x):
     return x * net.state.random()
 

@@ -136,7 +136,7 @@ def batch_norm(
     result, own_mean, own_variance = g.ops(
         "BatchNormalization", [wide, *affine, zeros, zeros], [wide.dtype] * 3, **options
     )
-    if not mean or not variance:
+    if not mean or not variance or 0 in x.shape:
         return result
     count = g.tensor(math.prod(x.shape[:1] + x.shape[2:]), wide.dtype)
     fresh = {3: (mean, own_mean), 4: (variance, own_variance * (count / (count - 1)))}

@@ -42,7 +42,7 @@ def launch(ranks, device, *checks):
 
 def test_train_step(torch_device):
     checks = steps_equal_one_on_all_batches, ranks_that_need_other_programs, a_part_of_the_ranks, steps_that_are_refused
-    launch(3, torch_device, *checks, statistics_are_averaged_and_masks_differ)
+    launch(3, torch_device, *checks, statistics_are_averaged_and_masks_differ, a_rank_without_labels)
 
 
 def test_modules_and_trainers():
@@ -60,11 +60,11 @@ def test_half_precision_and_other_loops():
 # What follows runs on each rank.
 
 
-def predict(net, ids, labels):
+def predict(net, ids, labels, factor=1):
     words = net.embedding(ids)
     hidden = torch.cat([net.layers(words), net.dropped(words)], -1)[..., :9]
     loss = nn.functional.cross_entropy((hidden @ net.embedding.weight.T).flatten(0, 1), labels.flatten())
-    return loss, net.pooler(hidden)
+    return loss * factor, net.pooler(hidden)
 
 
 def language_model(function=predict, seed=0):
@@ -142,12 +142,33 @@ def steps_equal_one_on_all_batches():
             with pytest.raises(Error, match="whole_optimizer_state"):
                 torch.save(optimizer.state_dict(), io.BytesIO())
 
-        # A loss that is not finite on one rank skips the step on all.
+        # A gradient that is not finite on one rank skips the step on all.
         for _ in range(count):
-            spoiled = padded(0)
-            spoiled["labels"].fill_(-100 if RANK == 1 else 3)
-            assert pair.step(spoiled).isnan()
+            assert pair.step(
+                padded(0) | dict(factor=torch.tensor(math.nan if RANK == 1 else 1, device=DEVICE).float())
+            ).isnan()
         pair.train(*map(batch, range(count)))
+
+
+def a_rank_without_labels():
+    def classifies(net, x, y):
+        logits = net.layers(x)
+        return nn.functional.cross_entropy(logits, y) + logits.square().sum()
+
+    x = rows(4, RANK, DEVICE)["x"]
+    y = torch.full((len(x),), -100 if RANK == 1 else 1, device=DEVICE)
+    for count, kind in (1, optim.SGD), (2, optim.SGD), (1, optim.ASGD):
+        eager, model = (Net(classifies, layers=regressor().layers).to(DEVICE) for _ in range(2))
+        parallel, step = (
+            DistributedDataParallel(eager),
+            TrainStep(model, kind(model.parameters(), 0.1), accumulate=count),
+        )
+        parallel(x, y).backward()
+        kind(eager.parameters(), 0.1).step()
+        with warnings.catch_warnings(action="ignore" if kind is optim.ASGD else "error", category=FallbackWarning):
+            for _ in range(count):
+                step(x, y)
+        assert_close(dict(model.named_parameters()), dict(eager.named_parameters()))
 
 
 def depends_on_rows(net, ids, labels):

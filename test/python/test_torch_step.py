@@ -199,3 +199,18 @@ def test_a_fallback_finds_no_state_that_is_half_made(make, torch_device):
     for _ in range(2):
         eager_step(eager, optimizer, batches)
     assert_close(model.state_dict(), eager.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::headwater.torch.FallbackWarning")
+@pytest.mark.parametrize("make", [optim.SGD, optim.Adagrad])
+def test_a_batch_without_labels_costs_the_others_nothing(make, torch_device):
+    def classifies(net, x, y):
+        return nn.functional.cross_entropy(net.layers(x), y) + net.layers(x).square().mean()
+
+    eager = Net(classifies, layers=regressor().layers).to(torch_device)
+    model, x = copy.deepcopy(eager), rows(3, device=torch_device)["x"]
+    batches = [dict(x=x + index, y=torch.full((3,), y, device=torch_device)) for index, y in enumerate([1, -100])]
+    step = TrainStep(model, make(model.parameters(), 0.1), accumulate=2)
+    expected = eager_step(eager, make(eager.parameters(), 0.1), batches)
+    assert [step(**batch).item() for batch in batches] == pytest.approx(expected, rel=1e-4, nan_ok=True)
+    assert_close(model.state_dict(), eager.state_dict())

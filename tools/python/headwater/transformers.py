@@ -213,7 +213,7 @@ class Trainer(transformers.Trainer):
             inputs["num_items_in_batch"] = torch.as_tensor(num_items_in_batch)
             # A count of all ranks' items makes their losses the terms of a sum, and the step takes their mean.
             weight = self.args.world_size if self.args.average_tokens_across_devices else 1
-        loss = self._step.run((), inputs, weight=weight, updates=self.accelerator.sync_gradients)
+        loss = self._step.run((), inputs, weight=weight, updates=self.accelerator.sync_gradients, averages=False)
         if self.accelerator.scaler and self.accelerator.sync_gradients:
             # The stock schedule waits for a skipped step, unless a fused optimizer has skipped it by itself.
             is_fused = getattr(self._step.optimizer, "_step_supports_amp_scaling", False)

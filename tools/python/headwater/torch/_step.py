@@ -9,8 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ._autograd import IGNORED_CHECKPOINTS, Differentiable, find_device
 from ._capture import Capture
-from ._engines import check_zero_stage, find_accelerate_precision, is_deepspeed_engine, without_accelerate
+from ._engines import check_zero_stage, find_accelerate_precision, is_deepspeed_engine
 from ._fallback import Options, Unsupported
+from ._objective import Objective
 from ._optimizers import FP16Optimizer
 from ._pool import ProgramPool
 from ._program import Binary, Program, draw_seed
@@ -22,7 +23,7 @@ from ._update import Update, unwrap
 
 LOSS, SHARE = "output.0", "headwater.share"
 #: The compiler's names for the state of an accumulation and of loss scaling.
-GRADIENT_SUM, LOSS_SCALE = "_grad.sum", "loss.scale"
+GRADIENT_SUM, LOSS_SUM, LOSS_SCALE = "_grad.sum", f"{LOSS}.sum", "loss.scale"
 
 
 def clip_gradients(weights: Sequence[torch.Tensor], limit: float) -> torch.Tensor:
@@ -35,24 +36,6 @@ def clip_gradients(weights: Sequence[torch.Tensor], limit: float) -> torch.Tenso
     return norm
 
 
-class Objective(torch.nn.Module):
-    """A model reduced to its loss, times a weight."""
-
-    def __init__(self, model: torch.nn.Module, criterion: Callable[[Any, Any], torch.Tensor] | None) -> None:
-        super().__init__()
-        self.model, self.criterion = model, criterion
-
-    def forward(self, args: Sequence[Any], kwargs: Mapping[str, Any], weight: torch.Tensor | None) -> torch.Tensor:
-        run = without_accelerate(self.model, self.model)
-        result = self.criterion(run(*args[:-1], **kwargs), args[-1]) if self.criterion else run(*args, **kwargs)
-        if isinstance(result, Mapping | tuple | list) and not hasattr(result, "loss"):
-            result = result.get("loss") if isinstance(result, Mapping) else result[0]
-        loss = getattr(result, "loss", result)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise ValueError("the model has returned no scalar loss; pass it labels, or give TrainStep a `loss`")
-        return loss.reshape(()) if weight is None else loss.reshape(()) * weight
-
-
 class TrainStep:
     """Forward, backward, accumulation, clipping and the optimizer's update as one program: the fastest way to train.
 
@@ -61,8 +44,8 @@ class TrainStep:
             loss = step(**batch)
 
     The parameters and the optimizer's state are updated where they lie, so both are saved and loaded as usual, and
-    changes to the optimizer's groups count from the next step. No `.grad` is set. A step whose loss or gradient is not
-    finite changes nothing.
+    changes to the optimizer's groups count from the next step. No `.grad` is set. A step whose gradient is not finite
+    changes nothing. Nor, unless it accumulates, does one whose loss is not.
 
     Once torch.distributed is initialized, all ranks create the step and call it together. As under DDP, they start from
     the first one's weights, and the gradient is the mean of theirs. So is the loss that is returned.
@@ -155,15 +138,20 @@ class TrainStep:
             return False
         return True
 
-    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, weight: float, updates: bool) -> torch.Tensor:
+    def run(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, weight: float, updates: bool, averages: bool = True
+    ) -> torch.Tensor:
         """Adds the gradients of `weight` times a batch's loss, and updates if told to. Returns that product.
 
-        This is for a loop that decides by itself when to update, and that steps the scheduler.
+        This is for a loop that decides by itself when to update, and that steps the scheduler. If it takes the mean of
+        the ranks' losses by itself too, `averages=False` spares a message: a rank may then get its own loss.
         """
-        is_whole = self.accumulate == 1 and (weight == 1 or self._ranks is not None) and updates and not self._summed
+        is_first = not self._summed and not self._has_eager_gradients
+        is_whole = self.accumulate == 1 and (weight == 1 or self._ranks is not None) and updates and is_first
         weight /= self._ranks.size if self._ranks else 1
         is_plain = is_whole and not self._ranks
-        arguments = tuple(args), dict(kwargs), None if is_plain else torch.tensor(weight, device="cpu")
+        factor = None if is_plain else torch.tensor(weight, device="cpu")
+        arguments = tuple(args), dict(kwargs), factor, is_whole and not is_plain
         with torch.enable_grad():
             try:
                 prepared = None if self._has_eager_gradients else self._prepare(arguments, is_whole, updates)
@@ -171,8 +159,12 @@ class TrainStep:
                 self._options.fall_back(reason)
                 prepared = None
             if prepared:
-                return self._launch(*prepared, is_whole, updates)
-            return self._run_with_autograd(arguments, updates)
+                loss = self._launch(*prepared, is_whole, updates)
+            else:
+                loss = self._run_with_autograd(arguments, is_whole, updates)
+        if is_whole or not self._ranks:
+            return loss
+        return self._ranks.sum(loss.clone()) if averages else loss * self._ranks.size
 
     def refresh(self) -> None:
         """Says that parameters were written through `.data`, which PyTorch does not record."""
@@ -251,19 +243,19 @@ class TrainStep:
         seed = draw_seed(call.device) if call.capture.is_random else None
         share = {SHARE: torch.ones((), dtype=torch.float32, device="cpu")} if self._ranks else {}
         results = program.launch("step", call.inputs | share | (settings if is_whole else {}), seed=seed)
-        loss = results["loss"] if is_whole else self._sum_over_ranks(results[LOSS])
+        loss = results["loss" if is_whole else LOSS]
         self._summed = {} if updates else update.weights
         if updates:
-            results = results if is_whole else program.launch("update", settings)
+            if not is_whole:
+                # A batch without labels has a NaN for its loss, which must not cost the others their gradients.
+                self._states[LOSS_SUM].zero_()
+                results = program.launch("update", settings)
             self.grad_norm = results["grad_norm"]
             update.finish((results["loss"] + self.grad_norm).isfinite())
         program.note_updates(records_versions=True)
         return loss
 
-    def _sum_over_ranks(self, loss: torch.Tensor) -> torch.Tensor:
-        return self._ranks.sum(loss.clone()) if self._ranks else loss
-
-    def _run_with_autograd(self, arguments: Sequence[Any], updates: bool) -> torch.Tensor:
+    def _run_with_autograd(self, arguments: Sequence[Any], is_whole: bool, updates: bool) -> torch.Tensor:
         optimizer, device = unwrap(self.optimizer), find_device(self.model)
         has_masters = isinstance(optimizer, FP16Optimizer)
         is_scaled = self._options.get_precision(device) == "fp16" and not has_masters
@@ -282,7 +274,7 @@ class TrainStep:
         with torch.autocast(device.type, enabled=False):
             optimizer.backward(loss) if has_masters else scaler.scale(loss).backward()
         self._summed, self._has_eager_gradients = {}, not updates
-        loss = self._sum_over_ranks(loss.detach())
+        loss = self._ranks.sum(loss.detach().clone()) if self._ranks and is_whole else loss.detach()
         if updates:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             for weight in weights:
@@ -296,7 +288,8 @@ class TrainStep:
             scaler.unscale_(optimizer)
             limit = self.clip_norm or float("inf")
             self.grad_norm = optimizer.clip_master_grads(limit) if has_masters else clip_gradients(weights, limit)
-            if is_scaled or has_masters or (loss + self.grad_norm).isfinite():
+            was_taken = (loss + self.grad_norm if is_whole else self.grad_norm).isfinite()
+            if is_scaled or has_masters or was_taken:
                 scaler.step(optimizer)
                 scaler.update()
             optimizer.zero_grad()

@@ -97,6 +97,7 @@ class Capture:
     has_checkpoints: bool = False
     #: Globs for the nodes that run where autocast is turned off.
     float32_nodes: tuple[str, ...] = ()
+    written_buffers: list[str] = field(default_factory=list)
     #: The module and the name of each buffer that the model assigns to, and that a program writes in place.
     assigned_buffers: list[tuple[str, str]] = field(default_factory=list)
     #: What makes the capture slower than PyTorch, if anything is known to.

@@ -237,6 +237,7 @@ class Exporter:
             tables=self.graph.tables,
             is_random=self.graph.is_random,
             float32_nodes=self.graph.float32_nodes,
+            written_buffers=sorted(set(written.values())),
             assigned_buffers=[
                 (path, change.key)
                 for path, part in self.module.named_modules()

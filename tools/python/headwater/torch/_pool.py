@@ -14,15 +14,24 @@ from ._fallback import Unsupported
 from ._program import Binary, Program
 from ._ranks import Ranks
 
-#: The flags that decide what the ranks exchange, beside those that are the same for every binary of a step.
-COMMON_FLAGS = "wrt", "group", "optimizer", "accumulate", "precision", "clip_norm", "zero_stage"
+OTHER_PARAMETERS = "use different parameters, or use them in another order"
+#: The flags that decide what the ranks exchange, and what it means if they differ.
+COMMON_FLAGS = {
+    "zero_stage": "differ in `zero_stage`",
+    "precision": "differ in `precision`",
+    "clip_norm": "differ in `clip_norm`",
+    "optimizer": "have different optimizers",
+    "wrt": OTHER_PARAMETERS,
+    "group": "have different parameter groups, or have taken different numbers of steps",
+    "accumulate": "differ in `accumulate`",
+}
 
 
 class Member(NamedTuple):
     binary: Binary
     device: torch.device
-    #: None if it does not fit the binaries that the other ranks had.
-    program: Program | None
+    #: If it does not fit the binaries that the other ranks had, why not.
+    program: Program | str
 
 
 class ProgramPool:
@@ -31,7 +40,7 @@ class ProgramPool:
         self._members: list[Member] = []
 
     def __iter__(self) -> Iterator[Program]:
-        return (member.program for member in self._members if member.program)
+        return (member.program for member in self._members if isinstance(member.program, Program))
 
     def choose(self, binary: Binary, device: torch.device, updates: bool) -> Program:
         """The program for this call. It raises Unsupported on every rank or on none."""
@@ -39,8 +48,8 @@ class ProgramPool:
         if self._ranks:
             fits = self._vote(self._ranks, fits, updates, None)
         member = self._members[fits.index(True)] if any(fits) else self._add(binary, device)
-        if not member.program:
-            raise Unsupported("a step in which the ranks use different parameters, or use them in another order")
+        if isinstance(member.program, str):
+            raise Unsupported(f"a step in which the ranks {member.program}")
         return member.program
 
     def decline(self, reason: Unsupported, updates: bool) -> None:
@@ -61,23 +70,25 @@ class ProgramPool:
         return [count == ranks.size for count in votes]
 
     def _add(self, binary: Binary, device: torch.device) -> Member:
-        if len(self._members) == self._capacity and (oldest := self._members.pop(0).program):
+        if len(self._members) == self._capacity and isinstance(oldest := self._members.pop(0).program, Program):
             oldest.close()
         self._members.append(Member(binary, device, self._open(binary, device)))
         return self._members[-1]
 
-    def _open(self, binary: Binary, device: torch.device) -> Program | None:
+    def _open(self, binary: Binary, device: torch.device) -> Program | str:
         if not self._ranks:
             return Program(binary, device)
         # The order of the weights decides that of the gradients' messages.
         trained = set(binary.flags["wrt"])
         order = [name for name in binary.weight_order if name in trained]
-        own = order, [binary.flags[name] for name in COMMON_FLAGS]
-        if any(other != own for other in self._ranks.collect(own)):
-            return None
+        facts = [("write different buffers", binary.written_buffers)]
+        facts += [*((meaning, binary.flags[name]) for name, meaning in COMMON_FLAGS.items()), (OTHER_PARAMETERS, order)]
+        for own, *others in zip(*self._ranks.collect(facts)):
+            if any(other != own for other in others):
+                return own[0]
         try:
             return Program(binary, device, self._ranks.as_peers())
         except Error as error:
             if "the ranks differ" not in str(error):
                 raise
-        return None
+        return OTHER_PARAMETERS

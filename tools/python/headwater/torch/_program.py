@@ -33,7 +33,7 @@ class Binary:
 
     def __init__(self, capture: Capture, example: bytes = b"", **flags: Any) -> None:
         self.tables, self.flags = capture.tables, flags
-        self.weight_order = capture.weight_order
+        self.weight_order, self.written_buffers = capture.weight_order, capture.written_buffers
         cache, compiler = DiskCache("programs"), stamp(find_programs() / "headwater")
         self.key = digest(capture.model, example, spell_flags(flags), compiler, _native.probe(flags["device"]))
         if stored := cache.lookup(self.key):

@@ -3,6 +3,7 @@
 A launch is slow, so each test starts this file as a job, whose ranks run several checks.
 """
 
+import contextlib
 import copy
 import gc
 import io
@@ -42,7 +43,8 @@ def launch(ranks, device, *checks):
 
 def test_train_step(torch_device):
     checks = steps_equal_one_on_all_batches, ranks_that_need_other_programs, a_part_of_the_ranks, steps_that_are_refused
-    launch(3, torch_device, *checks, statistics_are_averaged_and_masks_differ, a_rank_without_labels)
+    checks += statistics_are_averaged_and_masks_differ, other_buffers_are_the_first_ranks, a_rank_without_labels
+    launch(3, torch_device, *checks)
 
 
 def test_modules_and_trainers():
@@ -210,6 +212,8 @@ def steps_that_are_refused():
         TrainStep(nn.Linear(2, 1 + RANK), sgd(model))
     with pytest.raises(Unsupported, match="i0"):
         Pair(function=depends_on_rows).step(padded(0, rows=3 if RANK == 2 else 2))
+    with pytest.raises(Unsupported, match="the ranks differ in `zero_stage`"):
+        Pair(zero_stage=RANK).step(padded(0))
     with pytest.raises(Error, match="only 1 of 3 ranks"):
         Pair(accumulate=2).step.run((), padded(0), weight=1, updates=RANK == 0)
 
@@ -227,6 +231,64 @@ def statistics_are_averaged_and_masks_differ():
     model = Net(lambda net, x: nn.functional.dropout(net.weight * x).sum() / 2, weight=nn.Parameter(torch.zeros(4000)))
     TrainStep(model.to(DEVICE), optim.SGD(model.parameters(), 1), strict=True)(torch.ones(1, device=DEVICE))
     assert (model.weight == 0).float().mean().item() == pytest.approx(0.5**RANKS, abs=0.02)
+
+
+def remembers(net, x, y):
+    hidden = net.layers(x)
+    loss = nn.functional.mse_loss(hidden @ net.queue.clone(), y) * (1 + net.seen.clone() / 9)
+    with torch.no_grad():
+        net.queue.copy_(torch.stack([net.queue[1], hidden[0]]))
+        net.largest = net.largest.maximum(hidden.max())
+        net.seen += (y > 0).sum()
+        net.flags |= y[0] > 0
+    return loss
+
+
+def with_memory(*extra):
+    model = Net(remembers, layers=regressor(*extra).layers)
+    buffers = dict(queue=torch.eye(2), largest=torch.zeros(()), seen=torch.tensor(0), flags=torch.zeros(2).bool())
+    for name, buffer in buffers.items():
+        model.register_buffer(name, buffer)
+    return model.to(DEVICE)
+
+
+def train_both(wrap, make_optimizer=sgd, count=1, reason=None, make_model=with_memory, **options):
+    """Returns the states of a model that its wrapper has trained, and of one that a TrainStep has."""
+    eager, model = make_model(), make_model()
+    parallel, optimizer = wrap(eager), make_optimizer(eager)
+    step = TrainStep(wrap(model), make_optimizer(model), accumulate=count, strict=not reason, **options)
+    with pytest.warns(FallbackWarning, match=reason) if reason else contextlib.nullcontext():
+        for index in range(3 * count):
+            batch, updates = rows(4, RANKS * index + RANK, DEVICE).values(), (index + 1) % count == 0
+            with contextlib.nullcontext() if updates else parallel.no_sync():
+                (parallel(*batch) / count).backward()
+            step(*batch)
+            if updates:
+                optimizer.step()
+                optimizer.zero_grad()
+    return [{name: tensor.float() for name, tensor in each.state_dict().items()} for each in (eager, model)]
+
+
+def of_first_rank(state):
+    distributed.broadcast_object_list(states := [move(state, "cpu")])
+    return move(states[0], DEVICE)
+
+
+def other_buffers_are_the_first_ranks():
+    for options in {}, dict(count=2, zero_stage=2), dict(precision="bf16"):
+        expected, actual = train_both(DistributedDataParallel, **options)
+        assert_close(actual, of_first_rank(expected), 0.05 if "precision" in options else TOLERANCE)
+
+    def asgd(model):
+        return optim.ASGD(model.parameters(), 0.1)
+
+    def make_model():
+        return with_memory(nn.BatchNorm1d(8))
+
+    expected, actual = train_both(DistributedDataParallel, asgd, reason="ASGD", make_model=make_model)
+    torch.testing.assert_close(actual, of_first_rank(actual), rtol=0, atol=0)
+    statistics = {name: tensor for name, tensor in actual.items() if "running" in name}
+    assert_close(actual, of_first_rank(expected) | statistics, 1e-4)
 
 
 def steps_in_half_precision():

@@ -8,6 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ._autograd import IGNORED_CHECKPOINTS, Differentiable, find_device
+from ._buffers import SharedBuffers
 from ._capture import Capture
 from ._engines import check_zero_stage, find_accelerate_precision, is_deepspeed_engine
 from ._fallback import Options, Unsupported
@@ -97,7 +98,9 @@ class TrainStep:
         self._objective = Objective(model, loss)
         self._compiled = Differentiable(self._objective, self._objective, self._options)
         self._ranks = find_ranks(process_group)
+        self._buffers: SharedBuffers | None = None
         if self._ranks:
+            self._buffers = SharedBuffers(self._objective, self._ranks, (), True)
             self._ranks.copy_from_first(dict(model.named_parameters()) | dict(model.named_buffers()))
             # Each mixture of captures among the ranks needs a program of its own.
             self._compiled.specializer.prefers_general = True
@@ -159,7 +162,8 @@ class TrainStep:
                 self._options.fall_back(reason)
                 prepared = None
             if prepared:
-                loss = self._launch(*prepared, is_whole, updates)
+                program, call, update, is_whole = prepared
+                loss = self._launch(program, call, update, is_whole, updates)
             else:
                 loss = self._run_with_autograd(arguments, is_whole, updates)
         if is_whole or not self._ranks:
@@ -181,9 +185,12 @@ class TrainStep:
         self._binding = []
         self._states[LOSS_SCALE] = torch.full((), scale, dtype=torch.float32, device=find_device(self.model))
 
-    def _prepare(self, arguments: Sequence[Any], is_whole: bool, updates: bool) -> tuple[Program, Call, Update]:
+    def _prepare(self, arguments: Sequence[Any], is_whole: bool, updates: bool) -> tuple[Program, Call, Update, bool]:
+        """Returns also whether the program does the whole step in one launch."""
         try:
-            binary, call, update = self._compile(arguments, is_whole)
+            call = self._compiled.find(arguments, {})
+            is_whole = is_whole and not (self._buffers and self._buffers.needs_own_update(call))
+            binary, update = self._compile(call, is_whole)
         except Unsupported as reason:
             self._programs.decline(reason, updates)
             raise
@@ -191,10 +198,9 @@ class TrainStep:
         if self._binding != [program, call.fingerprint, update.addresses]:
             self._bind(program, call, update)
             self._binding = [program, call.fingerprint, update.list_addresses()]
-        return program, call, update
+        return program, call, update, is_whole
 
-    def _compile(self, arguments: Sequence[Any], is_whole: bool) -> tuple[Binary, Call, Update]:
-        call = self._compiled.find(arguments, {})
+    def _compile(self, call: Call, is_whole: bool) -> tuple[Binary, Update]:
         sources = call.capture.outputs[LOSS]
         if call.capture.written_inputs or not sources.isdisjoint(call.capture.inputs):
             raise Unsupported("a step whose inputs need gradients, or are written in place")
@@ -211,7 +217,7 @@ class TrainStep:
         if not self._last or self._last[0] != key:
             binary = self._compiled.specializer.compile(call, no_evaluate=True, **flags, **update.get_flags())
             self._last = key, binary
-        return self._last[1], call, update
+        return self._last[1], update
 
     def _get_budget_flags(self, call: Call) -> dict[str, Any]:
         if self.memory_budget is None:
@@ -245,6 +251,9 @@ class TrainStep:
         results = program.launch("step", call.inputs | share | (settings if is_whole else {}), seed=seed)
         loss = results["loss" if is_whole else LOSS]
         self._summed = {} if updates else update.weights
+        if self._buffers:
+            self._buffers.note(call)
+        saved = self._buffers.save() if self._buffers and updates else {}
         if updates:
             if not is_whole:
                 # A batch without labels has a NaN for its loss, which must not cost the others their gradients.
@@ -253,6 +262,9 @@ class TrainStep:
             self.grad_norm = results["grad_norm"]
             update.finish((results["loss"] + self.grad_norm).isfinite())
         program.note_updates(records_versions=True)
+        if self._buffers and saved:
+            # These count as writes from outside, since a buffer may have a working copy.
+            self._buffers.restore(saved)
         return loss
 
     def _run_with_autograd(self, arguments: Sequence[Any], is_whole: bool, updates: bool) -> torch.Tensor:
@@ -284,6 +296,8 @@ class TrainStep:
             if self._ranks:
                 originals = {master: weight for weight, master in optimizer.masters.items()} if has_masters else {}
                 self._ranks.sum_gradients(originals.get(weight, weight) for weight in weights)
+            if self._buffers:
+                self._buffers.share_all()
             join_shards(optimizer)
             scaler.unscale_(optimizer)
             limit = self.clip_norm or float("inf")

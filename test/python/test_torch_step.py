@@ -214,3 +214,16 @@ def test_a_batch_without_labels_costs_the_others_nothing(make, torch_device):
     expected = eager_step(eager, make(eager.parameters(), 0.1), batches)
     assert [step(**batch).item() for batch in batches] == pytest.approx(expected, rel=1e-4, nan_ok=True)
     assert_close(model.state_dict(), eager.state_dict())
+
+
+def test_a_models_hooks_run_inside_accelerates_autocast(torch_device):
+    accelerate = pytest.importorskip("accelerate")
+    model, batch = regressor(), rows(4, device=torch_device)
+    model.register_forward_hook(lambda _, inputs, loss: loss * 3)
+    try:
+        model = accelerate.Accelerator(cpu=torch_device == "cpu", mixed_precision="bf16").prepare(model)
+        expected = model(**batch).item()
+        step = TrainStep(model, optim.SGD(model.parameters(), 0.1), strict=True)
+        assert step(**batch).item() == pytest.approx(expected, rel=0.05)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

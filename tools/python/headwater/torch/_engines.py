@@ -1,10 +1,22 @@
 """What Accelerate and DeepSpeed do to a model. Neither is imported here."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+
+@contextlib.contextmanager
+def replace_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """A call of the module then runs its hooks around another function."""
+    attributes = vars(module)
+    own, attributes["forward"] = attributes.get("forward"), forward
+    try:
+        yield
+    finally:
+        attributes.pop("forward") if own is None else attributes.update(forward=own)
 
 
 def without_accelerate(model: torch.nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ._engines import without_accelerate
+from ._engines import replace_forward, without_accelerate
 
 
 class ZeroWithoutLabels(TorchFunctionMode):
@@ -30,11 +30,19 @@ class Objective(torch.nn.Module):
         super().__init__()
         self.model, self.criterion = model, criterion
 
-    def forward(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], weight: torch.Tensor | None, is_summed: bool
+    def forward(self, *arguments: Any) -> torch.Tensor:
+        with replace_forward(self.model, without_accelerate(self.model, self.model.forward)):
+            return self.compute(self.model, *arguments)
+
+    def compute(
+        self,
+        run: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        weight: torch.Tensor | None,
+        is_summed: bool,
     ) -> torch.Tensor:
         """If the loss `is_summed` over the ranks by the program that updates, one NaN would have all of them skip."""
-        run = without_accelerate(self.model, self.model)
         with ZeroWithoutLabels() if is_summed else contextlib.nullcontext():
             result = self.criterion(run(*args[:-1], **kwargs), args[-1]) if self.criterion else run(*args, **kwargs)
         if isinstance(result, Mapping | tuple | list) and not hasattr(result, "loss"):

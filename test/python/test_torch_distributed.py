@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import warnings
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -44,7 +45,7 @@ def launch(ranks, device, *checks):
 def test_train_step(torch_device):
     checks = steps_equal_one_on_all_batches, ranks_that_need_other_programs, a_part_of_the_ranks, steps_that_are_refused
     checks += statistics_are_averaged_and_masks_differ, other_buffers_are_the_first_ranks, a_rank_without_labels
-    launch(3, torch_device, *checks)
+    launch(3, torch_device, *checks, a_ddps_settings_count)
 
 
 def test_modules_and_trainers():
@@ -291,6 +292,64 @@ def other_buffers_are_the_first_ranks():
     assert_close(actual, of_first_rank(expected) | statistics, 1e-4)
 
 
+def ignoring(*names):
+    def wrap(model):
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+        with torch.no_grad():
+            for name in names:
+                model.state_dict()[name].add_(RANK)
+        return DistributedDataParallel(model)
+
+    return wrap
+
+
+def add_gradients(_, bucket):
+    return distributed.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+
+def with_communication_hook(model):
+    (parallel := DistributedDataParallel(model)).register_comm_hook(None, add_gradients)
+    return parallel
+
+
+def with_hook_on_one_rank(model):
+    parallel = DistributedDataParallel(model)
+    if RANK == 1:
+        parallel.register_forward_pre_hook(lambda _, batch: (batch[0] * 2, batch[1]))
+    return parallel
+
+
+class Halving(DistributedDataParallel):
+    def forward(self, *batch):
+        return super().forward(*batch) / 2
+
+
+def a_ddps_settings_count():
+    def make_model():
+        return regressor().to(DEVICE)
+
+    for wrap, reason in [
+        (ignoring("layers.0.weight"), "layers.0.weight, which DDP is told to ignore"),
+        (with_communication_hook, "communication hook"),
+        (with_hook_on_one_rank, "the hooks on a DDP"),
+        (Halving, "the forward method of Halving"),
+    ]:
+        assert_close(*train_both(wrap, count=2, reason=reason, make_model=make_model), TOLERANCE)
+    for wrap in ignoring("queue", "largest", "seen"), lambda m: DistributedDataParallel(m, broadcast_buffers=False):
+        expected, actual = train_both(wrap)
+        assert_close(actual, expected | dict(flags=actual["flags"]), TOLERANCE)
+
+    step = TrainStep(parallel := DistributedDataParallel(model := make_model()), sgd(model), strict=True)
+    step(rows(4, device=DEVICE))
+    with parallel.register_forward_hook(lambda *_: None), pytest.raises(Unsupported, match="the hooks on a DDP"):
+        step(rows(4, device=DEVICE))
+    wrapper = weakref.ref(parallel := DistributedDataParallel(model := make_model()))
+    step = TrainStep(parallel, sgd(model))
+    del parallel
+    gc.collect()
+    assert wrapper() is None
+
+
 def steps_in_half_precision():
     pair = Pair(precision="bf16", zero_stage=2)
     for index in range(3):
@@ -457,6 +516,10 @@ def trainers_of_other_kinds():
     alone = dict(gradient_accumulation_steps=1, average_tokens_across_devices=False)
     for settings in alone, dict(label_smoothing_factor=0.1), dict(name="t5"):
         assert_same_run(fine_tune(ours, **settings), fine_tune(hf, **settings))
+    with mock.patch.object(
+        hf.GPT2LMHeadModel, "_ddp_params_and_buffers_to_ignore", ["transformer.ln_f.bias"], create=True
+    ):
+        assert_same_run(fine_tune(ours), fine_tune(hf))
     assert_same_run(fine_tune(ours, bf16=True, headwater_zero_stage=1), fine_tune(hf, bf16=True), 0.02)
     with pytest.raises(Unsupported, match="headwater_zero_stage"):
         fine_tune(ours, label_smoothing_factor=0.1, headwater_zero_stage=1)

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from .torch import TrainStep, Unsupported, release_memory, whole_optimizer_state
+from .torch._ddp import Parallel
 from .torch._engines import check_zero_stage
 from .torch._fallback import Options
 from .torch._module import compile_in_place
@@ -142,7 +143,9 @@ class Trainer(transformers.Trainer):
             for event in ("on_pre_optimizer_step", "on_optimizer_step")
         )
         has_own_loss = self.compute_loss_func is not None or self.label_smoother is not None
-        is_plain = (model.module if isinstance(model, DistributedDataParallel) else model) is self.model
+        if isinstance(model, DistributedDataParallel) and not Parallel(model).find_extra():
+            model = model.module
+        is_plain = model is self.model
         return is_stock and is_plain and not (reads_gradients or has_own_loss or self._clips_others())
 
     def _clips_others(self) -> bool:

@@ -10,13 +10,14 @@ from torch.nn.parallel import DistributedDataParallel
 from ._autograd import IGNORED_CHECKPOINTS, Differentiable, find_device
 from ._buffers import SharedBuffers
 from ._capture import Capture
+from ._ddp import Parallel
 from ._engines import check_zero_stage, find_accelerate_precision, is_deepspeed_engine
 from ._fallback import Options, Unsupported
 from ._objective import Objective
 from ._optimizers import FP16Optimizer
 from ._pool import ProgramPool
 from ._program import Binary, Program, draw_seed
-from ._ranks import find_ranks
+from ._ranks import Ranks, find_ranks
 from ._shards import Shard, join_shards
 from ._specializer import MAX_CAPTURES, Call
 from ._tensors import DTYPES_BY_NUMBER, to_npz
@@ -88,8 +89,10 @@ class TrainStep:
         check_zero_stage(zero_stage)
         if is_deepspeed_engine(model):
             raise TypeError("DeepSpeed has a step of its own: give it a Module, or give TrainStep a `zero_stage`")
+        self._parallel: Parallel | None = None
         if isinstance(model, DistributedDataParallel):
-            model, process_group = model.module, model.process_group if process_group is None else process_group
+            process_group = model.process_group if process_group is None else process_group
+            model, self._parallel = model.module, Parallel(model, may_reduce=process_group is model.process_group)
         self.model, self.optimizer, self.scheduler, self.zero_stage = model, optimizer, scheduler, zero_stage
         self.clip_norm, self.accumulate, self.memory_budget = clip_norm, accumulate, memory_budget
         #: The norm of the last update's gradients, before clipping.
@@ -100,8 +103,7 @@ class TrainStep:
         self._ranks = find_ranks(process_group)
         self._buffers: SharedBuffers | None = None
         if self._ranks:
-            self._buffers = SharedBuffers(self._objective, self._ranks, (), True)
-            self._ranks.copy_from_first(dict(model.named_parameters()) | dict(model.named_buffers()))
+            self._join(self._ranks)
             # Each mixture of captures among the ranks needs a program of its own.
             self._compiled.specializer.prefers_general = True
         self._calls = 0
@@ -120,6 +122,12 @@ class TrainStep:
         #: What decided the last binary, and what the last program was bound to.
         self._last: tuple[list[Any], Binary] | None = None
         self._binding: list[Any] = []
+
+    def _join(self, ranks: Ranks) -> None:
+        ignored, copies = (self._parallel.ignored, self._parallel.copies_buffers) if self._parallel else ((), True)
+        weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers() if copies else ())
+        ranks.copy_from_first({name: weight for name, weight in weights.items() if name not in ignored})
+        self._buffers = SharedBuffers(self._objective, ranks, {f"model.{name}" for name in ignored}, copies)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Trains on a batch, given as the model's arguments or as a dictionary of them. Returns its loss."""
@@ -188,6 +196,8 @@ class TrainStep:
     def _prepare(self, arguments: Sequence[Any], is_whole: bool, updates: bool) -> tuple[Program, Call, Update, bool]:
         """Returns also whether the program does the whole step in one launch."""
         try:
+            if self._parallel and (extra := self._parallel.find_extra()):
+                raise Unsupported(extra)
             call = self._compiled.find(arguments, {})
             is_whole = is_whole and not (self._buffers and self._buffers.needs_own_update(call))
             binary, update = self._compile(call, is_whole)
@@ -282,9 +292,16 @@ class TrainStep:
                     weight.grad = scaler.scale(total).to(weight.dtype, copy=True)
             for total in (state for name, state in self._states.items() if name.endswith(".sum")):
                 total.zero_()
-        loss = self._compiled(*arguments)
+        if self._parallel and self._parallel.find_extra():
+            with self._options.autocast(device), self._parallel.running(updates) as wrapper:
+                loss = self._objective.compute(wrapper, *arguments)
+        else:
+            loss = self._compiled(*arguments)
+        # DDP takes the mean of the ranks' gradients, where a step takes the sum of their shares.
+        is_reduced = self._parallel and self._parallel.find_own_reduction()
+        root = loss * self._ranks.size if self._ranks and is_reduced else loss
         with torch.autocast(device.type, enabled=False):
-            optimizer.backward(loss) if has_masters else scaler.scale(loss).backward()
+            optimizer.backward(root) if has_masters else scaler.scale(root).backward()
         self._summed, self._has_eager_gradients = {}, not updates
         loss = self._ranks.sum(loss.detach().clone()) if self._ranks and is_whole else loss.detach()
         if updates:
@@ -293,10 +310,10 @@ class TrainStep:
                 if weight.grad is not None and weight.grad.is_sparse:
                     is_wanted = isinstance(optimizer, torch.optim.SparseAdam)
                     weight.grad = weight.grad.coalesce() if is_wanted else weight.grad.to_dense()
-            if self._ranks:
+            if self._ranks and not is_reduced:
                 originals = {master: weight for weight, master in optimizer.masters.items()} if has_masters else {}
                 self._ranks.sum_gradients(originals.get(weight, weight) for weight in weights)
-            if self._buffers:
+            if self._buffers and not is_reduced:
                 self._buffers.share_all()
             join_shards(optimizer)
             scaler.unscale_(optimizer)

@@ -45,7 +45,7 @@ def launch(ranks, device, *checks):
 def test_train_step(torch_device):
     checks = steps_equal_one_on_all_batches, ranks_that_need_other_programs, a_part_of_the_ranks, steps_that_are_refused
     checks += statistics_are_averaged_and_masks_differ, other_buffers_are_the_first_ranks, a_rank_without_labels
-    launch(3, torch_device, *checks, a_ddps_settings_count)
+    launch(3, torch_device, *checks, a_ddps_settings_count, edits_of_the_whole_state_last)
 
 
 def test_modules_and_trainers():
@@ -172,6 +172,18 @@ def a_rank_without_labels():
             for _ in range(count):
                 step(x, y)
         assert_close(dict(model.named_parameters()), dict(eager.named_parameters()))
+
+
+def edits_of_the_whole_state_last():
+    pair = Pair(adamw, zero_stage=1)
+    pair.train(batch(0))
+    for optimizer, model in (pair.optimizer, pair.eager), (pair.step.optimizer, pair.model):
+        with whole_optimizer_state(optimizer):
+            for state in optimizer.state.values():
+                state["exp_avg"].mul_(-2)
+                state["exp_avg_sq"] = state["exp_avg_sq"] + 1e-3
+            del optimizer.state[model.layers[0].weight]
+    pair.train(batch(1))
 
 
 def depends_on_rows(net, ids, labels):

@@ -36,6 +36,9 @@ class Shard:
     def gather(self) -> torch.Tensor:
         return self.ranks.sum(self.pad())
 
+    def assign(self, whole: torch.Tensor) -> None:
+        self.elements.copy_(whole.detach().reshape(-1)[self.start : self.start + len(self.elements)])
+
     def __reduce__(self) -> tuple[Any, ...]:
         raise Error(
             "the optimizer's state is sharded between the ranks\n"
@@ -55,12 +58,25 @@ def join_shards(optimizer: Any) -> None:
         state[key] = shard.gather()
 
 
+def cut_again(state: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
+    """Makes a weight's sharded state what its whole one has become."""
+    new = dict(whole)
+    for key, shard in state.items():
+        moment = whole.get(key)
+        if isinstance(shard, Shard) and isinstance(moment, torch.Tensor) and moment.shape == shard.shape:
+            shard.assign(moment)
+            new[key] = shard
+    state.clear()
+    state.update(new)
+    return state
+
+
 @contextlib.contextmanager
 def whole_optimizer_state(optimizer: torch.optim.Optimizer, keep: bool = True) -> Iterator[None]:
     """Inside, `optimizer.state_dict()` is PyTorch's own, although a `zero_stage` has sharded the state.
 
     Every rank enters this. The shards are gathered one at a time into the host's memory, and a rank that will save
-    nothing can do without them by passing `keep=False`.
+    nothing can do without them by passing `keep=False`. At the end, each rank takes its part of what it has changed.
     """
     states, sharded = optimizer.state, dict(optimizer.state)
     # A state dictionary that is taken inside refers to these copies, and so stays whole.
@@ -71,4 +87,6 @@ def whole_optimizer_state(optimizer: torch.optim.Optimizer, keep: bool = True) -
             state[key] = whole.cpu() if keep else shard
         yield
     finally:
-        states.update(sharded)
+        for weight, state in sharded.items():
+            if weight in states:
+                states[weight] = cut_again(state, states[weight])

@@ -19,6 +19,8 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed, nn, optim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch_models import Net, assert_close, move, regressor, rows
 
@@ -223,6 +225,8 @@ def steps_that_are_refused():
         TrainStep(model, sgd(model), zero_stage=3)
     with pytest.raises(ValueError, match=r"rank 0 has weight of shape \[1, 2\] .* rank 1 has weight of shape \[2, 2\]"):
         TrainStep(nn.Linear(2, 1 + RANK), sgd(model))
+    with pytest.raises(TypeError, match="weights are sharded"):
+        TrainStep(fully_shard(language_model(), mesh=init_device_mesh(DEVICE, (RANKS,))), sgd(model))
     with pytest.raises(Unsupported, match="i0"):
         Pair(function=depends_on_rows).step(padded(0, rows=3 if RANK == 2 else 2))
     with pytest.raises(Unsupported, match="the ranks differ in `zero_stage`"):

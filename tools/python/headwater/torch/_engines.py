@@ -1,4 +1,4 @@
-"""What Accelerate and DeepSpeed do to a model. Neither is imported here."""
+"""What Accelerate, DeepSpeed and FSDP do to a model. None is imported here."""
 
 import contextlib
 import sys
@@ -40,3 +40,14 @@ def check_zero_stage(stage: Any) -> None:
         raise ValueError("Headwater does not support ZeRO stage 3, which shards the weights; use stage 1 or 2")
     if stage not in (0, 1, 2):
         raise ValueError(f"there is no ZeRO stage {stage!r}; use 0, 1 or 2")
+
+
+def refuse_sharded_weights(model: torch.nn.Module) -> None:
+    """Ranks that reduce gradients together must each have all of every weight."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    has_fsdp = any(vars(part).get("_is_fsdp_managed_module") for part in model.modules())
+    if has_fsdp or any(isinstance(weight, kind) for weight in model.parameters()):
+        raise TypeError(
+            "TrainStep cannot train a model whose weights are sharded, as by FSDP or tensor parallelism\n"
+            "note: give it the whole model, and a `zero_stage`"
+        )

@@ -11,7 +11,7 @@ from ._autograd import IGNORED_CHECKPOINTS, Differentiable, find_device
 from ._buffers import SharedBuffers
 from ._capture import Capture
 from ._ddp import Parallel
-from ._engines import check_zero_stage, find_accelerate_precision, is_deepspeed_engine
+from ._engines import check_zero_stage, find_accelerate_precision, is_deepspeed_engine, refuse_sharded_weights
 from ._fallback import Options, Unsupported
 from ._objective import Objective
 from ._optimizers import FP16Optimizer
@@ -124,6 +124,7 @@ class TrainStep:
         self._binding: list[Any] = []
 
     def _join(self, ranks: Ranks) -> None:
+        refuse_sharded_weights(self.model)
         ignored, copies = (self._parallel.ignored, self._parallel.copies_buffers) if self._parallel else ((), True)
         weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers() if copies else ())
         ranks.copy_from_first({name: weight for name, weight in weights.items() if name not in ignored})

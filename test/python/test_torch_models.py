@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,7 @@ import transformers as hf
 from torch_models import assert_agrees, assert_close, move, regressor, rows
 
 import headwater.transformers as ours
-from headwater.torch import Module, TrainStep, Unsupported
+from headwater.torch import FallbackWarning, Module, TrainStep, Unsupported
 
 pytestmark = pytest.mark.usefixtures("package", "strict")
 sweep = pytest.mark.sweep
@@ -174,6 +175,16 @@ def test_a_loss_of_the_users_own(torch_device):
     job = Job("bert_mlm", torch_device)
     actual, expected = (train(job.make(library, trainer=halved(library.Trainer))) for library in (ours, hf))
     assert actual == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_stock_loop_says_that_it_keeps_no_budget(monkeypatch):
+    job, settings = Job("gpt2", "cpu"), dict(max_steps=1, label_smoothing_factor=0.1, headwater_memory_budget="1kB")
+    with pytest.raises(Unsupported, match="headwater_memory_budget"):
+        job.make(ours, settings=settings).train()
+    monkeypatch.delenv("HEADWATER_STRICT")
+    with warnings.catch_warnings(), pytest.raises(FallbackWarning, match="the budget is ignored"):
+        warnings.simplefilter("error", FallbackWarning)
+        job.make(ours, settings=settings).train()
 
 
 class Zeroing(hf.TrainerCallback):

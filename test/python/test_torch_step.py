@@ -138,6 +138,13 @@ def test_a_budget_takes_the_place_of_checkpoints(torch_device):
     assert losses == pytest.approx([eager_step(eager, optimizer, [batch])[0] for batch in batches], rel=1e-4)
 
 
+def test_a_fallback_says_that_it_keeps_no_budget():
+    model = regressor()
+    with pytest.warns(FallbackWarning, match="Adagrad|the memory budget is ignored") as caught:
+        TrainStep(model, optim.Adagrad(model.parameters()), memory_budget="1GiB")(rows(3))
+    assert any("budget" in str(warning.message) for warning in caught)
+
+
 @pytest.mark.parametrize("mode", AdamWMode)
 @pytest.mark.parametrize("corrects", [True, False])
 def test_fused_adam_follows_its_formula(mode, corrects):

@@ -178,10 +178,12 @@ class Trainer(transformers.Trainer):
         except Unsupported as reason:
             options.fall_back(reason)
             is_whole = False
-        zero_stage = getattr(args, "headwater_zero_stage", 0)
+        zero_stage, budget = getattr(args, "headwater_zero_stage", 0), getattr(args, "headwater_memory_budget", None)
         if not is_whole:
             if zero_stage and args.world_size > 1:
                 options.fall_back(Unsupported("the sharded update of headwater_zero_stage in the stock loop"))
+            if budget is not None:
+                options.fall_back(Unsupported("headwater_memory_budget into the stock loop"), "the budget is ignored")
             if not self.is_deepspeed_enabled:
                 join_shards(optimizer)
             self._restore = compile_in_place(self.model, options, only_in_training=True)
@@ -192,7 +194,7 @@ class Trainer(transformers.Trainer):
             optimizer,
             clip_norm=max(args.max_grad_norm or 0, 0),
             accumulate=args.gradient_accumulation_steps,
-            memory_budget=getattr(args, "headwater_memory_budget", None),
+            memory_budget=budget,
             process_group=None if args.world_size > 1 else False,
             zero_stage=zero_stage,
             precision=precision,

@@ -79,11 +79,11 @@ class Options:
     def is_strict(self) -> bool:
         return bool(self.strict) or os.environ.get("HEADWATER_STRICT", "") not in ("", "0")
 
-    def fall_back(self, reason: Unsupported) -> None:
+    def fall_back(self, reason: Unsupported, outcome: str = "it runs in PyTorch instead") -> None:
         """Warns, once for each reason; in strict mode, raises."""
         if self.is_strict:
             raise reason
-        self.warn(f"{reason}; it runs in PyTorch instead", FallbackWarning)
+        self.warn(f"{reason}; {outcome}", FallbackWarning)
 
     def warn(self, message: str, category: type[Warning] = UserWarning) -> None:
         if message not in self.warned:

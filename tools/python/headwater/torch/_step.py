@@ -12,7 +12,7 @@ from ._buffers import SharedBuffers
 from ._capture import Capture
 from ._ddp import Parallel
 from ._engines import check_zero_stage, find_accelerate_precision, is_deepspeed_engine, refuse_sharded_weights
-from ._fallback import Options, Unsupported
+from ._fallback import FallbackWarning, Options, Unsupported
 from ._objective import Objective
 from ._optimizers import FP16Optimizer
 from ._pool import ProgramPool
@@ -169,6 +169,8 @@ class TrainStep:
                 prepared = None if self._has_eager_gradients else self._prepare(arguments, is_whole, updates)
             except Unsupported as reason:
                 self._options.fall_back(reason)
+                if self.memory_budget is not None:
+                    self._options.warn("the memory budget is ignored in a step that falls back", FallbackWarning)
                 prepared = None
             if prepared:
                 program, call, update, is_whole = prepared

@@ -138,6 +138,31 @@ def test_a_budget_takes_the_place_of_checkpoints(torch_device):
     assert losses == pytest.approx([eager_step(eager, optimizer, [batch])[0] for batch in batches], rel=1e-4)
 
 
+def test_a_budget_follows_a_batch_with_more_labels():
+    def predicts(net, ids, labels):
+        hidden = net.blocks(net.embedding(ids))
+        return nn.functional.cross_entropy(net.head(hidden).flatten(0, 1), labels.flatten())
+
+    torch.manual_seed(0)
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Linear(256, 8)) for _ in range(4)))
+    eager = Net(predicts, embedding=nn.Embedding(50, 8), blocks=blocks, head=nn.Linear(8, 50))
+    full = dict(ids=torch.randint(50, (32, 128)), labels=torch.randint(50, (32, 128)))
+    batches = [full | dict(labels=full["labels"].where(torch.arange(128) < 4, -100)), full, full]
+    optimizer = optim.SGD((model := copy.deepcopy(eager)).parameters(), 0.1)
+    step = TrainStep(model, optimizer, memory_budget="20MiB", strict=True)
+    with pytest.warns(UserWarning, match="over its memory budget of 20MiB; it is now fitted"):
+        losses = [step(batch).item() for batch in batches]
+    assert sum(program.runtime.count("peak_bytes") for program in step._programs) <= 20 * 2**20
+    optimizer = optim.SGD(eager.parameters(), 0.1)
+    assert losses == pytest.approx([eager_step(eager, optimizer, [batch])[0] for batch in batches], rel=1e-4)
+
+    step = TrainStep(model, optim.SGD(model.parameters(), 0.1), memory_budget="4MiB", strict=True)
+    with pytest.warns(UserWarning, match="for that batch, .* the least possible is") as caught:
+        for batch in batches:
+            step(batch)
+    assert len(caught) == 1
+
+
 def test_a_fallback_says_that_it_keeps_no_budget():
     model = regressor()
     with pytest.warns(FallbackWarning, match="Adagrad|the memory budget is ignored") as caught:

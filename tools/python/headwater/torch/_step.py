@@ -8,8 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ._autograd import IGNORED_CHECKPOINTS, Differentiable, find_device
+from ._budget import Budget
 from ._buffers import SharedBuffers
-from ._capture import Capture
 from ._ddp import Parallel
 from ._engines import check_zero_stage, find_accelerate_precision, is_deepspeed_engine, refuse_sharded_weights
 from ._fallback import FallbackWarning, Options, Unsupported
@@ -20,7 +20,7 @@ from ._program import Binary, Program, draw_seed
 from ._ranks import Ranks, find_ranks
 from ._shards import Shard, join_shards
 from ._specializer import MAX_CAPTURES, Call
-from ._tensors import DTYPES_BY_NUMBER, to_npz
+from ._tensors import DTYPES_BY_NUMBER
 from ._update import Update, unwrap
 
 LOSS, SHARE = "output.0", "headwater.share"
@@ -60,7 +60,8 @@ class TrainStep:
         clip_norm: The largest norm of all gradients together.
         accumulate: The weights are updated once in this many calls, by the mean of their gradients.
         memory_budget: Bytes, or a size such as "20GiB". The step recomputes as little as it must to fit, with the
-            weights and the optimizer's state. It is compiled again for each batch that is the largest so far.
+            weights and the optimizer's state. It is compiled again for each batch that is the largest so far, and
+            after one that has taken more than the budget.
         process_group: The ranks. By default, those of a DDP around the model, or else all. False trains alone.
         zero_stage: 1 shards the optimizer's state between the ranks, and 2 the gradients as well. Save that state
             inside `whole_optimizer_state`.
@@ -94,7 +95,7 @@ class TrainStep:
             process_group = model.process_group if process_group is None else process_group
             model, self._parallel = model.module, Parallel(model, may_reduce=process_group is model.process_group)
         self.model, self.optimizer, self.scheduler, self.zero_stage = model, optimizer, scheduler, zero_stage
-        self.clip_norm, self.accumulate, self.memory_budget = clip_norm, accumulate, memory_budget
+        self.clip_norm, self.accumulate = clip_norm, accumulate
         #: The norm of the last update's gradients, before clipping.
         self.grad_norm: torch.Tensor | None = None
         self._options = Options(precision or find_accelerate_precision(model), strict, check, flags)
@@ -113,8 +114,7 @@ class TrainStep:
         self._summed: dict[str, torch.Tensor] = {}
         self._has_eager_gradients = False
         self._scaler: torch.amp.GradScaler | None = None
-        #: The largest batch of each capture: its number of elements, and the flags that name it.
-        self._examples: dict[Capture, tuple[int, dict[str, Any]]] = {}
+        self.memory_budget = memory_budget
         # Each has an arena of its own, and a budget has room for one.
         self._programs = ProgramPool(self._ranks, MAX_CAPTURES if memory_budget is None else 1)
         #: Where the sums that are sharded begin.
@@ -169,12 +169,14 @@ class TrainStep:
                 prepared = None if self._has_eager_gradients else self._prepare(arguments, is_whole, updates)
             except Unsupported as reason:
                 self._options.fall_back(reason)
-                if self.memory_budget is not None:
+                if self._budget:
                     self._options.warn("the memory budget is ignored in a step that falls back", FallbackWarning)
                 prepared = None
             if prepared:
                 program, call, update, is_whole = prepared
                 loss = self._launch(program, call, update, is_whole, updates)
+                if self._budget:
+                    self._budget.review(program, call, lambda: self._compile(call, is_whole))
             else:
                 loss = self._run_with_autograd(arguments, is_whole, updates)
         if is_whole or not self._ranks:
@@ -185,6 +187,14 @@ class TrainStep:
         """Says that parameters were written through `.data`, which PyTorch does not record."""
         for program in self._programs:
             program.runtime.call("weights_changed")
+
+    @property
+    def memory_budget(self) -> int | str | None:
+        return self._budget.limit if self._budget else None
+
+    @memory_budget.setter
+    def memory_budget(self, limit: int | str | None) -> None:
+        self._budget = None if limit is None else Budget(limit)
 
     @property
     def loss_scale(self) -> float:
@@ -224,24 +234,16 @@ class TrainStep:
         flags = dict(of=LOSS, clip_norm=self.clip_norm or 0, accumulate=1 if is_whole else 2, sum_batches=not is_whole)
         if self._ranks:
             flags |= dict(zero_stage=self.zero_stage, ranks=self._ranks.size, sum_batches=True)
-        flags |= self._get_budget_flags(call)
+        if self._budget:
+            flags |= self._budget.get_flags(call)
+        elif call.capture.has_checkpoints:
+            self._options.warn(IGNORED_CHECKPOINTS)
         # The GPU is idle from here on, so a step like the last one skips the search for its program.
         key = [call.capture, call.precision, call.device, flags, *update.describe()]
         if not self._last or self._last[0] != key:
             binary = self._compiled.specializer.compile(call, no_evaluate=True, **flags, **update.get_flags())
             self._last = key, binary
         return self._last[1], update
-
-    def _get_budget_flags(self, call: Call) -> dict[str, Any]:
-        if self.memory_budget is None:
-            if call.capture.has_checkpoints:
-                self._options.warn(IGNORED_CHECKPOINTS)
-            return {}
-        size = sum(tensor.numel() for tensor in call.tensors)
-        if call.capture not in self._examples or size > self._examples[call.capture][0]:
-            rows = max([1, *(len(tensor) for tensor in call.tensors if tensor.ndim)])
-            self._examples[call.capture] = size, dict(example=to_npz(call.inputs), batch_size=rows)
-        return dict(memory_budget=self.memory_budget, **self._examples[call.capture][1])
 
     def _bind(self, program: Program, call: Call, update: Update) -> None:
         program.bind_weights(call.fingerprint.weights)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -259,3 +260,15 @@ def test_a_models_hooks_run_inside_accelerates_autocast(torch_device):
         assert step(**batch).item() == pytest.approx(expected, rel=0.05)
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.filterwarnings("ignore::headwater.torch.FallbackWarning")
+@pytest.mark.parametrize("make", [optim.SGD, optim.Adagrad])
+def test_only_a_long_run_of_skipped_steps_is_reported(make, torch_device):
+    model, good = regressor().to(torch_device), rows(3, device=torch_device)
+    step, bad = TrainStep(model, make(model.parameters(), 0.1)), good | dict(y=good["y"] * math.nan)
+    for batches, count in ([*[bad] * 30, good] * 3, 0), ([bad] * 130, 1):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for batch in batches:
+                step(batch)
+        assert sum("in a row were skipped" in str(warning.message) for warning in caught) == count

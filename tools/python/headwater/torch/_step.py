@@ -19,6 +19,7 @@ from ._pool import ProgramPool
 from ._program import Binary, Program, draw_seed
 from ._ranks import Ranks, find_ranks
 from ._shards import Shard, join_shards
+from ._skips import SkipWatch
 from ._specializer import MAX_CAPTURES, Call
 from ._tensors import DTYPES_BY_NUMBER
 from ._update import Update, unwrap
@@ -108,6 +109,7 @@ class TrainStep:
             # Each mixture of captures among the ranks needs a program of its own.
             self._compiled.specializer.prefers_general = True
         self._calls = 0
+        self._skips = SkipWatch()
         #: The programs' state that is not the optimizer's. All share it, whatever shapes they are for.
         self._states: dict[str, torch.Tensor] = {}
         #: The weights whose gradients the programs have begun to sum, and whether PyTorch has.
@@ -275,11 +277,14 @@ class TrainStep:
                 self._states[LOSS_SUM].zero_()
                 results = program.launch("update", settings)
             self.grad_norm = results["grad_norm"]
-            update.finish((results["loss"] + self.grad_norm).isfinite())
+            was_taken = (results["loss"] + self.grad_norm).isfinite()
+            update.finish(was_taken)
         program.note_updates(records_versions=True)
         if self._buffers and saved:
             # These count as writes from outside, since a buffer may have a working copy.
             self._buffers.restore(saved)
+        if updates:
+            self._skips.note(was_taken)
         return loss
 
     def _run_with_autograd(self, arguments: Sequence[Any], is_whole: bool, updates: bool) -> torch.Tensor:
@@ -329,4 +334,5 @@ class TrainStep:
                 scaler.step(optimizer)
                 scaler.update()
             optimizer.zero_grad()
+            self._skips.note(was_taken)
         return loss

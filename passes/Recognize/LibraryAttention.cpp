@@ -9,14 +9,14 @@ using namespace headwater::graph;
 
 static constexpr int64_t kAlignment = 8, kMaxUnequalHeadSize = 128;
 
-static bool hasHugeElement(ConstantOp constant) {
-  return llvm::any_of(
-      constant.getValue().getValues<APFloat>(), [](const APFloat &element) {
-        return std::abs(element.convertToDouble()) > -kLeastBias;
-      });
+static bool hasHugeElement(ConstantOp constant, double least) {
+  return llvm::any_of(constant.getValue().getValues<APFloat>(),
+                      [&](const APFloat &element) {
+                        return std::abs(element.convertToDouble()) > -least;
+                      });
 }
 
-bool headwater::graph::mayHide(Value addend) {
+bool headwater::graph::mayHide(Value addend, double least) {
   SetVector<Value> sources;
   sources.insert(addend);
   for (size_t next = 0; next < sources.size(); ++next) {
@@ -29,12 +29,12 @@ bool headwater::graph::mayHide(Value addend) {
       continue;
     }
     if (auto constant = dyn_cast<ConstantOp>(op);
-        constant && hasHugeElement(constant))
+        constant && hasHugeElement(constant, least))
       return true;
     if (isa<LogOp, OpaqueOp>(op) || op->getNumRegions())
       return true;
     if (isa<MatMulOp, TanhOp, SigmoidOp>(op) || op->hasTrait<Composite>() ||
-        (isa<MaxOp>(op) && getSplat(op->getOperand(1)) >= kLeastBias))
+        (isa<MaxOp>(op) && getSplat(op->getOperand(1)) >= least))
       continue;
     for (Value operand : op->getOperands())
       if (typeOf(operand).isFloat())

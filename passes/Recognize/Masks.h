@@ -3,6 +3,7 @@
 #ifndef HEADWATER_PASSES_RECOGNIZE_MASKS_H
 #define HEADWATER_PASSES_RECOGNIZE_MASKS_H
 
+#include "Recognize/LibraryAttention.h"
 #include "Recognize/Matching.h"
 
 namespace headwater::graph {
@@ -10,10 +11,6 @@ namespace headwater::graph {
 /// The axes of the scores. A term of the scores has them all, with an extent of
 /// 1 where it is the same throughout.
 enum ScoreAxis : uint8_t { kBatch, kHead, kQuery, kKey };
-
-/// A term this low hides its key: the probability is 0 in float32 unless scores
-/// differ by thousands. It is above -1e4, however that was rounded.
-inline constexpr double kHidden = -9000;
 
 /// The float32 terms whose sum the bias and the mask of `op` add to its scores,
 /// provided that every row has a key which is not hidden. The mask's is the

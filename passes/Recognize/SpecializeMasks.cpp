@@ -272,7 +272,8 @@ private:
     GraphBuilder b(op);
     SmallVector<Value> terms = getScoreTerms(b, op);
     if (llvm::any_of(terms, [&](Value term) {
-          return origins.has(term, Origins::Parameter) && mayHide(term);
+          return origins.has(term, Origins::Parameter) &&
+                 mayHide(term, kHidden);
         }))
       return std::nullopt;
     Hypothesis hypothesis =

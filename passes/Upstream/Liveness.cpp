@@ -2,6 +2,7 @@
 
 #include "Liveness.h"
 
+#include "Recognize/LibraryAttention.h"
 #include "headwater/Dialect/Graph/Model.h"
 
 using namespace mlir;
@@ -91,8 +92,9 @@ std::optional<Liveness::Gate> Liveness::getGate(Operation *op,
 }
 
 /// `bias` with zero for each term that is not early, or null if none is. A
-/// learned term is taken to be small beside the value of a mask.
-Value Liveness::getEarlyTerms(Value bias, unsigned depth) {
+/// learned term is taken to be small beside the value of a mask. Fails if one
+/// may be a mask itself.
+FailureOr<Value> Liveness::getEarlyTerms(Value bias, unsigned depth) {
   if (isEarly(bias))
     return bias;
   if (auto found = earlyTerms.find(bias); found != earlyTerms.end())
@@ -102,13 +104,17 @@ Value Liveness::getEarlyTerms(Value bias, unsigned depth) {
       !isa_and_present<AddOp, WhereOp, CastOp, BroadcastOp, ReshapeOp,
                        TransposeOp, SliceOp>(op) ||
       (isa<WhereOp>(op) && !isEarly(op->getOperand(0))))
-    return {};
-  auto terms = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
-    return getEarlyTerms(operand, depth - 1);
-  });
+    return mayHide(bias, kHidden) ? FailureOr<Value>() : Value();
+  SmallVector<Value> terms;
+  for (Value operand : op->getOperands()) {
+    FailureOr<Value> term = getEarlyTerms(operand, depth - 1);
+    if (failed(term))
+      return failure();
+    terms.push_back(*term);
+  }
   if (llvm::all_of(llvm::drop_begin(terms, isa<WhereOp>(op) ? 1 : 0),
                    [](Value term) { return !term; }))
-    return {};
+    return Value();
 
   Operation *previous = op->getPrevNode();
   GraphBuilder b(op);
@@ -136,8 +142,11 @@ Visibility Liveness::getVisibility(AttentionOp op) {
 
   if ((mask && !isEarly(mask)) || op.getAlibiSlopes())
     return visibility;
+  FailureOr<Value> terms = bias ? getEarlyTerms(bias, /*depth=*/8) : Value();
+  if (failed(terms))
+    return visibility;
   visibility.mask = mask;
-  visibility.bias = bias ? getEarlyTerms(bias, /*depth=*/8) : nullptr;
+  visibility.bias = *terms;
   visibility.maskValue = op.getMaskValue().value_or(0);
   visibility.zeroEmptyRows = op.getZeroEmptyRows();
   visibility.isDouble = elementTypeOf(op.getQuery()).isF64();

@@ -55,7 +55,7 @@ private:
   bool hasEarlyLabels(graph::CrossEntropyOp op) const;
   bool hasEarlyIndices(graph::GatherOp op) const;
   std::optional<Gate> getGate(mlir::Operation *op, unsigned operand) const;
-  mlir::Value getEarlyTerms(mlir::Value bias, unsigned depth);
+  mlir::FailureOr<mlir::Value> getEarlyTerms(mlir::Value bias, unsigned depth);
   Visibility getVisibility(graph::AttentionOp op);
 
   void visit(mlir::Operation *op);

@@ -3,9 +3,12 @@
 //   f(x)  ->  unpack(f(pack(x)))
 //
 // An unpacked value is exact in its live rows, and holds copies of them in the
-// others. So whatever reads the dead rows, to no effect, stays finite.
+// others. So whatever reads the dead rows, to no effect, stays finite, but for
+// roots, quotients and the like. Those are kept from them.
 
 #include "Liveness.h"
+
+#include "Recognize/Matching.h"
 
 #include "mlir/Pass/Pass.h"
 
@@ -42,6 +45,7 @@ private:
   const Form *getPacked(Value value) const;
   Value get(GraphBuilder &b, Value value, const LiveRows &wanted);
   bool shrinksSoon(Operation *op) const;
+  bool readsAltered(Operation *op, RowSet *rows) const;
   RowSet *chooseRows(Operation *op, RowSet *live, ArrayRef<Selection> needs);
   bool packByRule(GraphBuilder &b, Operation *op);
   bool packAttention(GraphBuilder &b, AttentionOp op);
@@ -54,6 +58,8 @@ private:
   /// The form in which a value is now computed, and those copied from it.
   DenseMap<Value, Form> packed;
   DenseMap<Value, SmallVector<Form, 1>> copies;
+  /// Values with rows that the original graph does not have.
+  DenseSet<Value> altered;
 };
 
 } // namespace
@@ -121,6 +127,22 @@ bool Packer::shrinksSoon(Operation *op) const {
   return false;
 }
 
+/// Whether `op`, if it runs on `rows` or on all, reads rows that are made up.
+bool Packer::readsAltered(Operation *op, RowSet *rows) const {
+  return llvm::any_of(op->getOperands(), [&](Value operand) {
+    const Form *form = getPacked(operand);
+    return altered.contains(operand) || (form && form->live.rows != rows);
+  });
+}
+
+/// Whether the value or the slope of `op` can be infinite for finite operands,
+/// as that of the distance between a row and its copy is.
+static bool hasPole(Operation *op) {
+  if (isa<DivOp, RemOp>(op))
+    return typeOf(op->getResult(0)).isFloat() && !getSplat(op->getOperand(1));
+  return isa<SqrtOp, LogOp, PowOp>(op);
+}
+
 /// The rows to run `op` on, which include `live`, or null for all.
 RowSet *Packer::chooseRows(Operation *op, RowSet *live,
                            ArrayRef<Selection> needs) {
@@ -135,6 +157,8 @@ RowSet *Packer::chooseRows(Operation *op, RowSet *live,
     else if (!operand.getDefiningOp<BroadcastOp>())
       elementsToPack += typeOf(operand).getNumElements().estimate();
   }
+  if (live->cause && hasPole(op) && readsAltered(op, given))
+    return live;
   // An op that has no set of its own to pay for takes its rows as they come.
   if (!live->cause || !live->savesFlops || isa<BroadcastOp>(op))
     return given;
@@ -155,6 +179,8 @@ bool Packer::packByRule(GraphBuilder &b, Operation *op) {
   if (!live)
     return false;
 
+  if (live.rows != needed && readsAltered(op, live.rows))
+    altered.insert(op->getResult(0));
   Crossing crossing(op);
   crossing.add(sets.pack(live.rows, live.axes));
   SmallVector<Value> operands;
@@ -270,6 +296,8 @@ void Packer::visit(Operation *op) {
   auto attention = dyn_cast<AttentionOp>(op);
   if (attention ? packAttention(b, attention) : packByRule(b, op))
     return;
+  if (readsAltered(op, nullptr))
+    altered.insert_range(op->getResults());
   if (auto gather = dyn_cast<GatherOp>(op))
     redirectGather(b, gather);
   for (OpOperand &use : op->getOpOperands())

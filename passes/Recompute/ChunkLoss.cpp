@@ -251,9 +251,14 @@ struct ChunkLoss : headwater::impl::ChunkLossPassBase<ChunkLoss> {
     for (Operation &op : body)
       if (getFlops(&op) != 0)
         products += example.getBytes(op.getResult(0));
+    // Logits that are resized from a product's result may outweigh them all.
+    int64_t activations = products;
+    for (CrossEntropyOp loss : body.getOps<CrossEntropyOp>())
+      activations = std::max(activations, example.getBytes(loss.getLogits()));
     // Every budget that may be tight must lead to the same graph, or the least
     // that is reported for one would not hold for another.
-    if (budget > codegen::measureState(getOperation()) + 2 * products + kSlack)
+    if (budget >
+        codegen::measureState(getOperation()) + 2 * activations + kSlack)
       return;
 
     // Cutting one loss may replace another that shares its logits.

@@ -1,5 +1,6 @@
 // Drives the search until the memory planner agrees that the step fits.
 
+#include "Overhead.h"
 #include "Search.h"
 
 #include "Schedule/PlanMemory.h"
@@ -20,58 +21,12 @@ using namespace headwater;
 using namespace headwater::graph;
 using namespace headwater::recompute;
 
-static constexpr int64_t kMiB = int64_t{1} << 20;
-
 /// A size that is at least `bytes`, in a form that --memory-budget takes.
 static std::string formatBudget(int64_t bytes) {
   bool isLarge = bytes >= 1024 * kMiB;
   double units = double(bytes) / double(isLarge ? 1024 * kMiB : kMiB);
   return llvm::formatv("{0:f2}{1}", std::ceil(units * 100) / 100,
                        isLarge ? "GiB" : "MiB");
-}
-
-/// A GPU sums the gradient of the queries in float32. Hopper's tiled kernels do
-/// that in whole tiles, and hold a shared bias and its gradient so too.
-static int64_t estimateWorkspace(AttentionGradOp op, const Example &example) {
-  constexpr int64_t tile = 64;
-  ArrayRef<Extent> rows = shapeOf(op.getLogSumExp());
-  Extent size = shapeOf(op.getQuery()).back();
-  if (!isProvablyAtMost(size, tile) ||
-      (!op.getDropoutStream() && !op.getQueryStarts()))
-    return example.evaluate(product(rows) * 4 * (size + 2));
-
-  Extent tiles = op.getQueryStarts()
-                     ? ceilDiv(shapeOf(op.getQuery())[1], tile) + rows[0]
-                     : rows[0] * ceilDiv(rows[2], tile);
-  Extent bytes = max(product(rows), rows[1] * tiles * tile) * 4 * (tile + 2);
-  if (Value bias = op.getBias()) {
-    ArrayRef<Extent> shape = shapeOf(bias);
-    bytes += min(shape[1] * ceilDiv(shape[2], tile) * ceilDiv(shape[3], tile) *
-                     tile * tile * 8,
-                 64 * kMiB);
-  }
-  return example.evaluate(bytes);
-}
-
-/// What the runtime needs beside the state and the arena: the libraries'
-/// workspace, constants, tables, and the rounding of each allocation.
-static int64_t estimateOverhead(func::FuncOp function, const Example &example,
-                                bool isGpu) {
-  constexpr int64_t bytesPerArgument = 512;
-  int64_t bytes = kMiB / 4 + bytesPerArgument * function.getNumArguments();
-  for (ConstantOp constant : function.getOps<ConstantOp>())
-    bytes += example.getBytes(constant);
-  if (!isGpu)
-    return bytes;
-  // The batch of this step and that of the next wait outside the arena.
-  for (BlockArgument argument : function.getArguments())
-    if (getRole(argument) == Role::Input)
-      bytes += 2 * example.getBytes(argument);
-  int64_t workspace =
-      (function.getOps<plan::ConvolutionOp>().empty() ? 32 : 128) * kMiB;
-  for (AttentionGradOp op : function.getOps<AttentionGradOp>())
-    workspace = std::max(workspace, estimateWorkspace(op, example));
-  return bytes + workspace + 8 * kMiB;
 }
 
 static double getCost(const Tasks &tasks) {

@@ -102,3 +102,33 @@ def test_a_budget_needs_a_size_and_a_batch(headwater):
     headwater.refuses(*command, "1GiB", saying=["'n'", "--data"])
     for size in ("much", "0", "-1G", "1 parsec", "nan", "1e30"):
         headwater.refuses(*command[:-1], f"--memory-budget={size}", saying=["--memory-budget", "8GiB"], status=2)
+
+
+def write_segmenter(width, classes, scale):
+    text = f"""segmenter (float[n, {width}, h, w] x, int64[n, rows, columns] labels) => (float loss) {{
+        scales = Constant <value = float[4] {{1, 1, {scale}, {scale}}}> ()
+        maps = Conv <pads = [1, 1, 1, 1]> (x, kernel)
+        active = Relu (maps)
+        coarse = Conv (active, head)
+        logits = Resize <mode = "linear"> (coarse, , scales)
+        loss = SoftmaxCrossEntropyLoss (logits, labels)
+    }}"""
+    shapes = {"kernel": (width, width, 3, 3), "head": (classes, width, 1, 1)}
+    return write_model(text, {name: random_floats(*shape) / width for name, shape in shapes.items()})
+
+
+@pytest.mark.parametrize(("width", "precision"), [(16, "fp32"), (64, "fp32"), (64, "bf16")])
+def test_the_budget_covers_the_libraries_workspace(headwater, device, width, precision):
+    model, flags = write_segmenter(width, classes=4, scale=1), [*SGD, "--precision", precision]
+    np.savez("data.npz", x=random_floats(8, width, 32, 32), labels=np.zeros((8, 32, 32), np.int64))
+    least = find_least(headwater, *flags)
+    run = headwater.train(model, "data.npz", *flags, "--memory-budget", f"{least}MiB")
+    assert run.log[-1]["peak_bytes"] <= least * MIB
+
+
+def test_the_least_budget_is_taken_where_logits_are_resized(headwater):
+    model = write_segmenter(width=4, classes=150, scale=16)
+    np.savez("data.npz", x=random_floats(8, 4, 32, 32), labels=np.zeros((8, 512, 512), np.uint8))
+    least = find_least(headwater)
+    for budget in least, 2 * least:
+        headwater("compile", model, "--data", "data.npz", "-o", "step.hwp", "--memory-budget", f"{budget}MiB")

@@ -87,7 +87,7 @@ headwater_error *headwater_probe(const char *device, const char **description);
 
 /// Loads a program from `headwater compile`, and the weights of a .safetensors
 /// or .npz file. If `weights` is NULL, each must be written or bound before the
-/// first call.
+/// first call. Neither file is read after this.
 headwater_error *headwater_open(const char *program, const char *weights,
                                 headwater_session **session);
 void headwater_close(headwater_session *session);
@@ -98,7 +98,8 @@ headwater_error *headwater_list_inputs(headwater_session *session,
                                        headwater_tensors *inputs);
 
 /// Runs an entry on host tensors, and waits for its outputs. An input of
-/// another type is converted if that loses nothing.
+/// another type is converted if that loses nothing. "backward" belongs to the
+/// last run of "forward", and takes its outputs too.
 headwater_error *headwater_run(headwater_session *session, const char *entry,
                                headwater_tensors inputs,
                                headwater_tensors *outputs);
@@ -115,7 +116,9 @@ int64_t headwater_peak_bytes(const headwater_session *session);
 // Training
 //===----------------------------------------------------------------------===//
 
-/// If either is not finite, the step has changed no weight.
+/// If either is not finite, the step has changed no weight. With --accumulate,
+/// running statistics move with each batch whose own loss is finite, even if
+/// the step later fails.
 typedef struct {
   float loss;
   /// Before clipping.
@@ -130,7 +133,8 @@ headwater_error *headwater_step(headwater_session *session,
                                 headwater_step_result *result);
 
 /// The two halves of a step, for a program that was compiled with --accumulate.
-/// The first replaces the gradients, and the second uses and clears them.
+/// The first replaces the gradients, and the second uses and clears them. If
+/// the first fails on a batch, there are none.
 headwater_error *headwater_compute_gradients(headwater_session *session,
                                              const headwater_tensors *batches,
                                              size_t count, float *loss);
@@ -236,8 +240,9 @@ headwater_error *headwater_set_stream(headwater_session *session, void *stream);
 
 /// Queues an entry. Its inputs have exactly its types, lie on the host or the
 /// device, and stay as they are until it has run. Its outputs lie on the device
-/// until the next call. An index that is out of range is reported by
-/// `headwater_wait`, or else by the next call.
+/// until the next call begins, so they must be copied to be its inputs. An
+/// index that is out of range is reported by `headwater_wait`, or else by the
+/// next call.
 ///
 /// "forward" keeps what "backward" needs in the frame of the given number.
 headwater_error *headwater_launch(headwater_session *session, const char *entry,

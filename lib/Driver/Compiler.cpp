@@ -156,10 +156,10 @@ absl::Status Compiler::addEvaluation(ModuleOp module,
   Module lowered = evaluated->clone();
   ABSL_RETURN_IF_ERROR(
       runPipeline(buildEvaluationPipeline, pipeline, *lowered));
-  func::FuncOp function = Model::get(*lowered).getFunction();
-  function.setName(kEvaluateEntry);
-  function->remove();
-  module.push_back(function);
+  Model::get(*lowered).getFunction().setName(kEvaluateEntry);
+  for (auto function :
+       llvm::make_early_inc_range(lowered->getOps<func::FuncOp>()))
+    function->moveBefore(module.getBody(), module.getBody()->end());
   return absl::OkStatus();
 }
 
@@ -247,6 +247,23 @@ SessionOptions Compiler::getSessionOptions(Job job, ModuleOp module) {
                                   transformNext(job, assumptions));
             return compileVariants(job, *general);
           }};
+}
+
+absl::Status Compiler::checkMerge(ModuleOp module, const std::string &output) {
+  std::vector<std::string> names;
+  for (func::FuncOp function : module.getOps<func::FuncOp>()) {
+    llvm::StringMap<BlockArgument> states = indexArguments(Model(function));
+    for (const Model::Result &result : Model(function).getResults()) {
+      BlockArgument state = states.lookup(result.updates);
+      StringRef name = result.updates;
+      if (state && getData(state) && !name.ends_with(kRightSuffix)) {
+        name.consume_back(kLeftSuffix);
+        names.push_back(name.str());
+      }
+    }
+  }
+  return diagnostics->check(
+      checkMergeable(path, names, output, context, options.sharing));
 }
 
 absl::Status Compiler::merge(NamedTensors weights, ModuleOp module,

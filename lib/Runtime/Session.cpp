@@ -25,7 +25,7 @@ struct Session::Impl {
         shared{.device = *device,
                .rank = options.group.rank,
                .states = {*device, options.group.rank,
-                          std::move(options.loadWeight)},
+                          std::move(options.loadWeight), options.borrowWeights},
                .control = {.seed = options.seed}} {}
 
   absl::Status addVariants(VerifiedProgram verified);
@@ -53,6 +53,8 @@ struct Session::Impl {
   SharedResources shared;
   std::deque<VariantRunner> variants;
   std::map<int64_t, Frame> frames;
+  /// The variant of the last "forward" without a frame, and its count of calls.
+  std::optional<std::pair<size_t, uint64_t>> lastForward;
   std::optional<void *> stream;
   /// For `sumOverRanks`.
   std::unique_ptr<Memory> mailbox;
@@ -138,7 +140,7 @@ absl::StatusOr<NamedTensors> Session::Impl::call(const Request &request,
     ABSL_ASSIGN_OR_RETURN(Outcome outcome, run(variants[variant], request));
     if (!outcome.failedGuard) {
       if (request.entry != kRefreshEntry && request.entry != kBackwardEntry &&
-          request.entry != kEvaluateEntry)
+          request.entry != kEvaluateEntry && request.entry != kTotalEntry)
         ++shared.control.call;
       ABSL_RETURN_IF_ERROR(leave());
       return std::move(outcome.outputs);
@@ -150,7 +152,16 @@ absl::StatusOr<NamedTensors> Session::Impl::call(const Request &request,
 
 absl::StatusOr<NamedTensors> Session::Impl::call(const Request &request) {
   size_t variant = 0;
-  return call(request, variant);
+  uint64_t calls = shared.control.call;
+  bool isBackward = request.entry == kBackwardEntry && lastForward;
+  if (isBackward)
+    std::tie(variant, shared.control.call) = *lastForward;
+  absl::StatusOr<NamedTensors> outputs = call(request, variant);
+  if (isBackward)
+    shared.control.call = calls;
+  else if (request.entry == kForwardEntry && outputs.ok())
+    lastForward = {variant, calls};
+  return outputs;
 }
 
 absl::StatusOr<NamedTensors>
@@ -388,9 +399,9 @@ absl::Status Session::requireSame(std::string_view text,
 // Sharing the device with the caller
 //===----------------------------------------------------------------------===//
 
-absl::Status Session::bindState(std::string_view name, const Tensor &value) {
+absl::Status Session::bindStates(const NamedTensors &values) {
   markWeightsChanged();
-  return impl->shared.states.bind(name, value);
+  return impl->shared.states.bind(values);
 }
 
 void Session::markWeightsChanged() { ++impl->shared.weightVersion; }

@@ -122,7 +122,7 @@ absl::Status StateStore::place() {
     if (missing->isPlaced)
       continue;
     Slot &slot = added.emplace_back(*missing);
-    if (slot.state->kind() == StateKind::Weight && !slot.updated &&
+    if (slot.state->kind() == StateKind::Weight && !slot.updated && borrows &&
         device.sharesHostMemory()) {
       ABSL_ASSIGN_OR_RETURN(slot.borrowed, load(*slot.state));
     }
@@ -186,17 +186,22 @@ absl::StatusOr<StateInfo> StateStore::describe(std::string_view name) {
   return info;
 }
 
-absl::Status StateStore::bind(std::string_view name, const Tensor &value) {
-  ABSL_ASSIGN_OR_RETURN(Slot * slot, find(name));
-  ABSL_RETURN_IF_ERROR(checkType(describe(*slot->state), value));
-  DevicePointer address = ::getAddress(value);
-  if (address % kBoundAlignment != 0)
-    return absl::InvalidArgumentError(
-        fmt::format("the memory for '{}' does not start on a {}-byte boundary",
-                    name, kBoundAlignment));
-  if (slot->isPlaced && slot->address != address)
-    ++layoutVersion;
-  *slot = {slot->state, slot->updated, /*isPlaced=*/true, address};
+absl::Status StateStore::bind(const NamedTensors &values) {
+  std::vector<std::pair<Slot *, DevicePointer>> bindings;
+  for (const auto &[name, value] : values) {
+    ABSL_ASSIGN_OR_RETURN(Slot * slot, find(name));
+    ABSL_RETURN_IF_ERROR(checkType(describe(*slot->state), value));
+    if (::getAddress(value) % kBoundAlignment != 0)
+      return absl::InvalidArgumentError(fmt::format(
+          "the memory for '{}' does not start on a {}-byte boundary", name,
+          kBoundAlignment));
+    bindings.emplace_back(slot, ::getAddress(value));
+  }
+  for (auto [slot, address] : bindings) {
+    if (slot->isPlaced && slot->address != address)
+      ++layoutVersion;
+    *slot = {slot->state, slot->updated, /*isPlaced=*/true, address};
+  }
   return absl::OkStatus();
 }
 

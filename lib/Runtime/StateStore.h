@@ -20,10 +20,9 @@ struct Slab {
 
 class StateStore {
 public:
-  using WeightLoader = decltype(SessionOptions::loadWeight);
-
-  StateStore(Device &device, Rank rank, WeightLoader loadWeight)
-      : device(device), rank(rank), loadWeight(std::move(loadWeight)) {}
+  StateStore(Device &device, Rank rank, WeightLoader loadWeight, bool borrows)
+      : device(device), rank(rank), loadWeight(std::move(loadWeight)),
+        borrows(borrows) {}
 
   /// Lists those of a variant's states that are new, but for derived ones.
   absl::Status add(const format::Variant &variant);
@@ -47,7 +46,7 @@ public:
 
   std::vector<StateInfo> describe() const;
   absl::StatusOr<StateInfo> describe(std::string_view name);
-  absl::Status bind(std::string_view name, const Tensor &value);
+  absl::Status bind(const NamedTensors &values);
   absl::StatusOr<Tensor> read(std::string_view name);
   absl::Status write(std::string_view name, const Tensor &value);
 
@@ -71,6 +70,7 @@ private:
   Device &device;
   Rank rank;
   WeightLoader loadWeight;
+  bool borrows;
   std::map<std::string_view, Slot> slots;
   /// The slots in the order of the program.
   std::vector<Slot *> order;

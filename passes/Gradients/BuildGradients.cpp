@@ -3,6 +3,7 @@
 #include "Backward.h"
 
 #include "headwater/Dialect/Graph/Names.h"
+#include "headwater/Runtime/Entries.h"
 
 #include "mlir/Pass/Pass.h"
 
@@ -121,7 +122,7 @@ LogicalResult BuildGradients::differentiate(Model model) {
   Array scale, unscale;
   if (scaleLoss) {
     scale = b(model.addArguments(
-        {{kLossScale.str(), ArrayType::get({}, b.getF32Type()),
+        {{std::string(kLossScale), ArrayType::get({}, b.getF32Type()),
           Role::Optimizer}})[0]);
     scale = where(equal(scale, 0), kFirstLossScale, scale);
     unscale = 1 / scale;

@@ -3,4 +3,5 @@ headwater_stage(
   LossTerms.cpp
   SelectLoss.cpp
   ShareCounts.cpp
+  WeighLoss.cpp
 )

@@ -7,8 +7,7 @@ using namespace headwater::graph;
 /// How many ops before a loss or its sum are looked at.
 static constexpr unsigned kMaxDepth = 12;
 
-LossTerms::LossTerms(Model model, std::function<Value(Value)> makeTotal)
-    : makeTotal(std::move(makeTotal)), b(model.getReturn()) {
+LossTerms::LossTerms(Model model) : b(model.getReturn()) {
   for (BlockArgument argument : llvm::reverse(model.getArguments())) {
     if (getRole(argument) == Role::Parameter)
       trained.insert(argument);
@@ -74,53 +73,70 @@ bool LossTerms::isMadeOfMeans(Value value, unsigned depth) const {
   });
 }
 
-/// The one count of rows or sum of weights that the scalar `divisor` is made
-/// of, if there is one. Models clamp a count, or add a little to it.
-Value LossTerms::findCount(Value divisor, unsigned depth) const {
+/// Whether `value` is a number of rows or a sum of weights.
+bool LossTerms::isCount(Value value) const {
+  return !trained.contains(value) &&
+         (skipCopies(value).getDefiningOp<ExtentOp>() ? batched.contains(value)
+                                                      : isSumOverRows(value));
+}
+
+/// Models clamp a count, add a little to it, or divide it by another.
+bool LossTerms::isMadeOfCounts(Value divisor, unsigned depth) const {
   Operation *op = divisor.getDefiningOp();
-  if (!op || depth == kMaxDepth || trained.contains(divisor))
-    return {};
-  if (skipCopies(divisor).getDefiningOp<ExtentOp>() ? batched.contains(divisor)
-                                                    : isSumOverRows(divisor))
-    return divisor;
-  if (!op->hasTrait<Pointwise>() && !isa<ReshapeOp>(op))
-    return {};
-  Value count;
-  for (Value operand : op->getOperands()) {
-    if (isFixed(operand))
-      continue;
-    Value own = findCount(operand, depth + 1);
-    if (!own || (count && own != count))
-      return {};
-    count = own;
-  }
-  return count;
+  if (!op || depth == kMaxDepth || isFixed(divisor))
+    return false;
+  if (isCount(divisor))
+    return true;
+  return (op->hasTrait<Pointwise>() || isa<ReshapeOp>(op)) &&
+         llvm::all_of(op->getOperands(), [&](Value operand) {
+           return isFixed(operand) || isMadeOfCounts(operand, depth + 1);
+         });
 }
 
-/// `value`, computed from `total` instead of `count`.
-Value LossTerms::substitute(Value value, Value count, Value total) {
-  if (value == count)
-    return total;
-  if (isFixed(value))
-    return value;
-  Operation *op = value.getDefiningOp();
+Value LossTerms::getWhole(Value divisor, GetTotal getTotal) {
+  if (isCount(divisor) || !isMadeOfCounts(divisor))
+    return b.reshape(b.cast(getTotal(divisor), elementTypeOf(divisor)),
+                     shapeOf(divisor));
+  Operation *op = divisor.getDefiningOp();
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
-    return substitute(operand, count, total);
+    return isFixed(operand) ? operand : getWhole(operand, getTotal);
   });
-  return cloneWith(b, op, operands, typeOf(value));
+  return cloneWith(b, op, operands, typeOf(divisor));
 }
 
-Array LossTerms::getTotal(Value divisor) {
-  Value count = findCount(divisor);
-  if (!count)
-    count = divisor;
-  if (!totals.contains(count))
-    totals[count] = makeTotal(count);
-  if (!totals[count])
-    return b.splatLike(INFINITY, divisor);
-  return b(substitute(
-      divisor, count,
-      b.reshape(b.cast(totals[count], elementTypeOf(count)), shapeOf(count))));
+/// In `sum / (rows - 1)` the count is `rows`, unless the sum has that many
+/// terms too.
+void LossTerms::separateOffset(DivOp mean) {
+  auto sum = skipCopies(mean.getLhs()).getDefiningOp<ReduceOp>();
+  auto divisor = skipCopies(mean.getRhs()).getDefiningOp<ExtentOp>();
+  if (!sum || !divisor || typeOf(sum.getInput()).getNumElements().getOffset())
+    return;
+  int64_t offset = divisor.getValues()[0].getOffset();
+  if (offset == 0)
+    return;
+  GraphBuilder before(mean);
+  Array count =
+      before.splatExtent(divisor.getValues()[0] - offset, mean.getType());
+  Array same = count + static_cast<double>(offset);
+  batched.insert(count);
+  batched.insert(same);
+  mean.getRhsMutable().assign(same);
+}
+
+/// For a value that will be added up over the parts. A product or a slice may
+/// well be a sum over the rows, in another spelling.
+void LossTerms::noteUnlessAdditive(Value value) {
+  Operation *op = skipCopies(value).getDefiningOp();
+  auto reduction = dyn_cast_if_present<ReduceOp>(op);
+  if (op && rows != 1 && batched.contains(value) &&
+      (reduction ? reduction.getKind() != Reduction::Sum
+                 : op->hasTrait<Pointwise>()))
+    inexact = op;
+}
+
+Array LossTerms::divide(Value value, Value divisor, Path path) {
+  path.divisors.push_back(divisor);
+  return b(value) / b.reshape(path.replace(path.divisors), {});
 }
 
 /// Whether `op` may give each row something that all rows went into, such as a
@@ -135,16 +151,16 @@ bool LossTerms::repeatsStatistic(BroadcastOp op) const {
 
 /// `summand` with a total for each count that divides it, as one does where the
 /// weights of the rows add up to 1.
-Value LossTerms::divideByTotals(Value summand, unsigned depth) {
+Value LossTerms::divideByTotals(Value summand, Path path) {
   Operation *op = summand.getDefiningOp();
-  if (!op || depth == kMaxDepth || !batched.contains(summand))
+  if (!op || path.depth++ == kMaxDepth || !batched.contains(summand))
     return summand;
   if (auto mean = dyn_cast<DivOp>(op); mean && mean.getType().isFloat()) {
     auto copies = mean.getRhs().getDefiningOp<BroadcastOp>();
     Value divisor = copies ? copies.getInput() : mean.getRhs();
-    if (typeOf(divisor).getNumElements() == 1 && findCount(divisor) &&
+    if (typeOf(divisor).getNumElements() == 1 && isMadeOfCounts(divisor) &&
         !isMadeOfMeans(divisor, 0))
-      return b(mean.getLhs()) / b.reshape(getTotal(divisor), {});
+      return divide(mean.getLhs(), divisor, path);
   }
 
   auto isTrained = [&](Value operand) { return trained.contains(operand); };
@@ -158,57 +174,83 @@ Value LossTerms::divideByTotals(Value summand, unsigned depth) {
   if (!isLinear)
     return summand;
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
-    return divideByTotals(operand, depth + 1);
+    return divideByTotals(operand, path);
   });
   return llvm::equal(operands, op->getOperands())
              ? summand
              : cloneWith(b, op, operands, typeOf(summand));
 }
 
-Value LossTerms::weighByRows(Value value) {
+Value LossTerms::weighByRows(Value value, const Path &path) {
   if (!rowCount)
     rowCount = b.splatExtent(rows, ArrayType::get({}, b.getF64Type()));
-  Array share = rowCount / getTotal(rowCount);
+  Array share = divide(rowCount, rowCount, path);
   return b(value) *
          b.reshape(b.cast(share, elementTypeOf(value)), shapeOf(value));
 }
 
-Value LossTerms::getShare(Value value, unsigned depth, bool isAveraged) {
+Value LossTerms::getShareOfMean(DivOp mean, Path path) {
+  separateOffset(mean);
+  Value divisor = mean.getRhs();
+  if (!isMadeOfCounts(divisor)) {
+    noteUnlessAdditive(mean.getLhs());
+    noteUnlessAdditive(divisor);
+    return divide(mean.getLhs(), divisor, path);
+  }
+  Path inner = path;
+  inner.divisors.push_back(divisor);
+  inner.isAveraged = false;
+  return divide(getShare(mean.getLhs(), inner), divisor, path);
+}
+
+Value LossTerms::getShare(Value value, Path path) {
   Operation *op = value.getDefiningOp();
   // A copy of `op`, which is linear in these operands, on their shares.
-  auto through = [&](ArrayRef<unsigned> operands, bool averages = false) {
+  auto through = [&](ArrayRef<unsigned> operands) {
     SmallVector<Value> shares(op->getOperands());
     for (unsigned i : operands)
-      shares[i] = getShare(shares[i], depth + 1, isAveraged || averages);
+      shares[i] = getShare(shares[i], path);
     return cloneWith(b, op, shares, typeOf(value));
   };
+  auto isScalar = [](Value operand) {
+    auto type = dyn_cast<ArrayType>(operand.getType());
+    return type && type.isFloat() && type.getNumElements() == 1;
+  };
 
-  if (op && depth < kMaxDepth && batched.contains(value) &&
-      llvm::all_of(
-          op->getOperands(),
-          [](Value operand) {
-            auto type = dyn_cast<ArrayType>(operand.getType());
-            return type && type.isFloat() && type.getNumElements() == 1;
-          })) {
+  if (op && path.depth++ < kMaxDepth && batched.contains(value) &&
+      llvm::all_of(op->getOperands(), isScalar)) {
     if (isa<AddOp, SubOp>(op))
       return through({0, 1});
     if (isa<NegOp, CastOp, ReshapeOp, BroadcastOp>(op))
       return through(0U);
-    if (isa<MulOp, DivOp>(op) && isFixed(op->getOperand(1)))
-      return through(0U, isa<DivOp>(op));
-    if (isa<MulOp>(op) && isFixed(op->getOperand(0)))
+    if (isa<MulOp, DivOp>(op) && !batched.contains(op->getOperand(1))) {
+      path.isAveraged |=
+          isa<DivOp>(op) && isFixed(op->getOperand(1)) && path.divisors.empty();
+      return through(0U);
+    }
+    if (isa<MulOp>(op) && !batched.contains(op->getOperand(0)))
       return through(1U);
     if (auto mean = dyn_cast<DivOp>(op); mean && !trained.count(mean.getRhs()))
-      return b(mean.getLhs()) / getTotal(mean.getRhs());
+      return getShareOfMean(mean, path);
   }
 
+  // What a count divides is a sum, unless it is seen to be a mean.
+  bool hasMeans = isMadeOfMeans(value, 0);
+  if (!path.divisors.empty() && batched.contains(value) && !hasMeans) {
+    noteUnlessAdditive(value);
+    return value;
+  }
   // With a fixed batch size, the count of a mean is just a constant.
   auto sum = dyn_cast_if_present<ReduceOp>(op);
-  if (sum && sum.getKind() == Reduction::Sum && batched.contains(value) &&
-      !(isAveraged && rows.isConstant()) && !isMadeOfMeans(value, 0))
-    return divideByTotals(value, 0);
-  if (op && batched.contains(value) && rows != 1 &&
-      !(sum && sum.getKind() == Reduction::Sum))
+  bool isSum = sum && sum.getKind() == Reduction::Sum;
+  if (isSum && batched.contains(value) && !hasMeans &&
+      !(path.isAveraged && rows.isConstant()))
+    return divideByTotals(value, {path.replace});
+  if (op && batched.contains(value) && rows != 1 && !isSum)
     inexact = op;
-  return weighByRows(value);
+  return weighByRows(value, path);
+}
+
+Value LossTerms::getShare(Value loss, ReplaceDivisor replace) {
+  return getShare(loss, Path{replace});
 }

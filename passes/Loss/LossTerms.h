@@ -6,44 +6,61 @@
 #include "headwater/Dialect/Graph/Builder.h"
 #include "headwater/Dialect/Graph/Model.h"
 
-#include "llvm/ADT/MapVector.h"
-
 namespace headwater::graph {
 
-/// Rewrites the linear arithmetic at the end of a loss.
+/// Rewrites the linear arithmetic at the end of a loss. That is a sum of terms,
+/// each a sum over the rows with some divisors that are made of counts.
 class LossTerms {
 public:
-  /// `makeTotal` gives the sum of a count over all micro-batches.
-  LossTerms(Model model, std::function<mlir::Value(mlir::Value)> makeTotal);
+  /// The divisors of a term, the outermost first.
+  using Divisors = llvm::SmallVector<mlir::Value, 2>;
+  /// Gives what stands in for the last of them.
+  using ReplaceDivisor = llvm::function_ref<mlir::Value(const Divisors &)>;
+  /// Gives the sum of a count over all parts of the batch.
+  using GetTotal = llvm::function_ref<mlir::Value(mlir::Value)>;
 
-  /// The scalar `value`, as one micro-batch's part of its value for the whole
-  /// batch.
-  mlir::Value getShare(mlir::Value value, unsigned depth = 0,
-                       bool isAveraged = false);
+  explicit LossTerms(Model model);
 
-  /// Each count, and its total. Where that is set to null, its terms drop out.
-  llvm::MapVector<mlir::Value, mlir::Value> totals;
+  /// The scalar `loss` with other divisors. With those of the whole batch, it
+  /// is one part's share of the whole batch's loss.
+  mlir::Value getShare(mlir::Value loss, ReplaceDivisor replace);
+
+  /// `divisor`, computed from totals instead of counts.
+  mlir::Value getWhole(mlir::Value divisor, GetTotal getTotal);
+
   Extent rows = 1;
   /// The last op of a term that no sum of shares gives exactly, if there is
   /// one.
   mlir::Operation *inexact = nullptr;
 
 private:
+  /// What lies between a value and the loss.
+  struct Path {
+    ReplaceDivisor replace;
+    Divisors divisors = {};
+    unsigned depth = 0;
+    /// Whether a constant divides the value.
+    bool isAveraged = false;
+  };
+
   bool isFixed(mlir::Value value) const {
     return !trained.contains(value) && !batched.contains(value);
   }
   bool dependsOnBatch(Extent extent) const;
   bool isSumOverRows(mlir::Value value) const;
+  bool isCount(mlir::Value value) const;
+  bool isMadeOfCounts(mlir::Value divisor, unsigned depth = 0) const;
   bool isMadeOfMeans(mlir::Value value, unsigned depth) const;
   bool repeatsStatistic(BroadcastOp op) const;
-  mlir::Value findCount(mlir::Value divisor, unsigned depth = 0) const;
-  mlir::Value substitute(mlir::Value value, mlir::Value count,
-                         mlir::Value total);
-  Array getTotal(mlir::Value divisor);
-  mlir::Value divideByTotals(mlir::Value summand, unsigned depth);
-  mlir::Value weighByRows(mlir::Value value);
+  void separateOffset(DivOp mean);
+  void noteUnlessAdditive(mlir::Value value);
 
-  std::function<mlir::Value(mlir::Value)> makeTotal;
+  Array divide(mlir::Value value, mlir::Value divisor, Path path);
+  mlir::Value getShare(mlir::Value value, Path path);
+  mlir::Value getShareOfMean(DivOp mean, Path path);
+  mlir::Value divideByTotals(mlir::Value summand, Path path);
+  mlir::Value weighByRows(mlir::Value value, const Path &path);
+
   GraphBuilder b;
   /// The values that depend on a parameter, and on the batch.
   llvm::DenseSet<mlir::Value> trained, batched;

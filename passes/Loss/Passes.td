@@ -54,7 +54,8 @@ def WeighLossPass : Pass<"weigh-loss", "mlir::ModuleOp"> {
 
     A loss whose terms have different counts is weighted by the batch's rows, and
     a plain sum by 1. For an exact total, the terms of each count are returned
-    too, as Entries.h says.
+    too, as Entries.h says. If some divisor is no bare count, a new function,
+    `total`, makes the loss of their sums.
   }];
 }
 

@@ -44,6 +44,27 @@ static SmallVector<Value> accumulate(Model main,
   return sums;
 }
 
+/// Keeps a micro-batch that is empty, or whose loss is not finite, from leaving
+/// NaN in running statistics.
+static void guardUpdates(Model main, Value loss) {
+  GraphBuilder b(main.getReturn());
+  b.setLoc(NameLoc::get(b.getStringAttr("accumulation")));
+  llvm::StringMap<BlockArgument> states = indexArguments(main);
+  SmallVector<Model::Result> results = main.getResults();
+  Array isFinite;
+  for (Model::Result &result : results) {
+    BlockArgument state = states.lookup(result.updates);
+    if (!state || getRole(state) == Role::Optimizer || !typeOf(state).isFloat())
+      continue;
+    if (!isFinite)
+      isFinite = less(abs(b.sumAll(loss)), INFINITY);
+    Array next = b(result.value);
+    result.value =
+        b.where(isFinite, where(equal(next, next), next, b(state)), state);
+  }
+  main.setResults(results);
+}
+
 namespace {
 struct AccumulateGradients
     : headwater::impl::AccumulateGradientsPassBase<AccumulateGradients> {
@@ -56,6 +77,7 @@ struct AccumulateGradients
     for (auto [weight, gradient] : findGradients(main))
       terms.push_back(
           {graph::getName(weight) + kGradientSuffix.str(), gradient});
+    guardUpdates(main, terms.front().value);
     SmallVector<Value> sums = accumulate(main, terms);
 
     auto states =

@@ -105,10 +105,10 @@ static unsigned countGroups(ArrayRef<Weight> weights) {
 
 SmallVector<StringRef> Update::getMomentSuffixes() const {
   if (isAdam())
-    return {".exp_avg", ".exp_avg_sq"};
+    return {kMeanSuffix, kVarianceSuffix};
   if (method == Method::Sgd)
     return {};
-  return {".momentum_buffer"};
+  return {kMomentumSuffix};
 }
 
 SmallVector<Model::Argument>
@@ -124,8 +124,8 @@ Update::listNewArguments(ArrayRef<Weight> weights) {
     if (isRuntimeStep())
       added.push_back({std::string(kLearningRateInput), scalar});
     if (isAdam())
-      for (const char *name : {"adam.correction1", "adam.correction2"})
-        added.push_back({name, scalar, Role::Optimizer});
+      for (std::string_view name : kCorrections)
+        added.push_back({std::string(name), scalar, Role::Optimizer});
   }
   for (const Weight &weight : weights) {
     Type type =
@@ -301,7 +301,7 @@ void Update::buildUpdate(const Weight &weight, const Group &group) {
 /// without one doubles it. A loss that is not finite is no fault of the scale.
 void Update::adjustLossScale(BlockArgument state, Array loss) {
   constexpr double growthInterval = 2000;
-  std::string scaleName = getName(state), streakName = scaleName + ".streak";
+  std::string scaleName = getName(state), streakName(kLossScaleStreak);
   Array streak = b(
       model.addArguments({{streakName, state.getType(), Role::Optimizer}})[0]);
   Array scale = where(equal(b(state), 0), kFirstLossScale, b(state));

@@ -62,6 +62,7 @@ def AccumulateGradientsPass : Pass<"accumulate-gradients", "mlir::ModuleOp"> {
         main() -> w_grad  ->  main(): sum += w_grad,  update() -> sum, sum = 0
 
     The loss is summed likewise. `--add-optimizer` then works on `update`, which
-    also clears the totals of `--share-counts`.
+    also clears the totals of `--share-counts`. Running statistics move with each
+    micro-batch whose loss is finite.
   }];
 }

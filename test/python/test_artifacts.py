@@ -169,16 +169,54 @@ def cut(path):
         ("checkpoint", cut, "checkpoint: the file is damaged"),
         ("training_model.onnx", Path.unlink, "a folder with one training_model.onnx"),
         ("training_model.onnx", cut, "training_model.onnx: the file is truncated"),
+        ("eval_model.onnx", cut, "eval_model.onnx: the file is truncated"),
         ("optimizer_model.onnx", cut, "choose one with --optimizer"),
     ],
 )
 def test_a_damaged_folder_is_refused(headwater, name, damage, saying):
     damage(Path(shutil.copytree(STORED, "artifacts"), name))
     np.savez("data.npz", **regression_data())
-    headwater.refuses("train", "artifacts", "--data", "data.npz", "-o", "out.onnx", saying=[saying])
+    headwater.refuses("train", "artifacts", "--data", "data.npz", "--log", "log", "-o", "out.onnx", saying=[saying])
 
 
 def test_a_frozen_weight_comes_through_from_the_checkpoint(headwater):
     merged = train(headwater, STORED, regression_data(), "--freeze", "w2").weights
     np.testing.assert_array_equal(merged["w2"], read_weights(write_regressor())["w2"])
     onnx.checker.check_model("trained.onnx", full_check=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "saying"),
+    [
+        (["--wrt", "half", "-o", "later"], "'half' is a part of them"),
+        (["--tie", "w", "-o", "later"], "which --tie would change"),
+        (["--untie", "w", "-o", "out.onnx"], "untie it when the artifacts are made"),
+        (["-o", "out.safetensors"], "must end in .onnx"),
+    ],
+)
+def test_a_result_that_cannot_be_written_is_refused_before_training(headwater, flags, saying):
+    text = """mixed (float[n, 4] x) => (float loss) {
+        wide = Cast <to = 1> (half)
+        first = MatMul (x, wide)
+        second = MatMul (first, w)
+        third = MatMul (second, w)
+        fourth = MatMul (third, copy)
+        loss = ReduceMean <keepdims = 0> (fourth)
+    }"""
+    w = random_floats(4, 4)
+    model = write_model(text, {"half": w.astype(np.float16), "w": w, "copy": w})
+    headwater("grad", model, "--freeze", "half", "--format", "ort", "-o", "artifacts")
+    np.savez("data.npz", **regression_data())
+    headwater.refuses("train", "artifacts", "--data", "data.npz", "--log", "log.jsonl", *flags, saying=[saying])
+
+    np.savez("same.npz", half=w.astype(np.float16), w=-w)
+    headwater("merge", "artifacts", "same.npz", "-o", "kept")
+    np.savez("changed.npz", half=-w)
+    headwater.refuses("merge", "artifacts", "changed.npz", "-o", "lost", saying=["'half' is a part of them"])
+
+
+def test_a_folder_without_an_evaluation_model_gives_standard_onnx(headwater):
+    headwater("grad", write_network(), *HEAD, "--format", "ort", "-o", "artifacts")
+    Path("artifacts/eval_model.onnx").unlink()
+    train(headwater, "artifacts", IMAGES)
+    assert np.isfinite(check_cases.session(onnx.load("trained.onnx")).run(["loss"], IMAGES)[0])

@@ -1,6 +1,7 @@
 """Bad input gives a message that names the cause, exit status 1, and no output."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -169,3 +170,39 @@ def test_compile_replaces_only_a_programs_weights(headwater):
     headwater("compile", model, "-o", "step.hwp")
     Path("step.hwp").unlink()
     headwater("compile", model, "-o", "step.hwp")
+
+    np.savez("data.npz", **regression_data())
+    headwater("headwater-run", "step.hwp", "--data", "data.npz", "-o", weights)
+    headwater.refuses("compile", model, "-o", "step.hwp", saying=["would replace"])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "headwater-run step.hwp --data data.npz -o ./data.npz",
+        "compile model.onnxtxt -o model.onnxtxt",
+        "compile model.onnxtxt --data data.npz -o data.npz",
+        "inspect model.onnxtxt --html model.onnxtxt",
+        "train model.onnxtxt --data data.npz --log model.onnxtxt -o out.onnx",
+    ],
+)
+def test_no_output_replaces_an_input_of_another_kind(headwater, regressor, command):
+    headwater("optimize", regressor, "-o", "model.onnxtxt")
+    headwater("compile", regressor, "-o", "step.hwp")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    headwater.refuses(*command.split(), saying=["would overwrite the input"])
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_log_on_standard_output_is_appended(headwater, regressor):
+    Path("job.txt").write_text("earlier\n")
+    with open("job.txt", "a") as output:
+        command = ["train", regressor, "--data", "data.npz", "-o", "out.onnx", "--log", "/dev/stdout"]
+        subprocess.run(headwater.command_line(*command), stdout=output, check=True)
+    assert Path("job.txt").read_text().startswith('earlier\n{"step": 1')
+
+
+def test_merge_refuses_a_weight_that_overflows_its_type(headwater):
+    model = write_model("half (float16[2] x) => (float16[2] y) { y = Mul (x, w) }", {"w": np.ones(2, np.float16)})
+    np.savez("weights.npz", w=np.float32([1, 1e6]))
+    headwater.refuses("merge", model, "weights.npz", "-o", "out.onnx", saying=["'w' is float16, which cannot hold"])

@@ -9,10 +9,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from programs import assert_identical, read_log
+from programs import assert_identical, read_log, read_weights
 from safetensors import safe_open
 from safetensors.numpy import load_file
-from small_models import regression_data, write_regressor
+from small_models import (
+    classification_data,
+    random_floats,
+    regression_data,
+    write_classifier,
+    write_model,
+    write_regressor,
+)
 
 CHECKPOINT = Path("saved", "checkpoint.safetensors")
 BATCHES = ["--lr", 0.01, "--batch-size", 4, "--seed", 3]
@@ -76,7 +83,7 @@ def test_a_run_killed_twenty_times_ends_bit_for_bit_the_same(headwater, runner):
     assert_identical(load_file("out.safetensors"), expected)
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM], ids=lambda how: how.name)
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda how: how.name)
 def test_an_interrupt_finishes_the_step_and_saves(headwater, runner, how):
     endless = headwater.command_line(*runner, *RESUME, "--steps", 10**9, "--checkpoint-every", 10**9)
     status, messages = stop_after(endless, 5, how)
@@ -121,3 +128,49 @@ def test_a_checkpoint_of_another_run_is_refused(headwater, runner):
     headwater.refuses(*runner, *RESUME, "--steps", 8, saying=[str(CHECKPOINT), "--optimizer"])
     CHECKPOINT.write_bytes(CHECKPOINT.read_bytes()[:-5])
     headwater.refuses(*runner, *RESUME, "--steps", 8, saying=[str(CHECKPOINT), "truncated"])
+
+
+def test_a_checkpoint_needs_the_frozen_weights_that_it_had(headwater):
+    """Otherwise a finished run that wrote over its model would add its adapters again."""
+    np.savez("data.npz", **regression_data())
+    command = ["train", write_regressor(), "--data", "data.npz", *BATCHES, *RESUME, "--lora-rank", 2]
+    headwater(*command, "-o", "trained.onnx", "--steps", 2)
+    headwater(*command, "-o", "model.onnx", "--steps", 4)
+    trained = read_weights("model.onnx")
+    headwater.refuses(*command, "-o", "model.onnx", "--steps", 4, saying=["trained with another 'w1'"])
+    assert_identical(read_weights("model.onnx"), trained)
+
+
+@pytest.mark.parametrize(("file", "step"), [("data.npz", 2), ("held.npz", 3)])
+def test_the_steps_before_a_bad_label_are_saved(headwater, file, step):
+    data = classification_data(rows=6)
+    for name in "data.npz", "held.npz":
+        np.savez(name, **data | {"labels": data["labels"] + 99 * (np.arange(6) == 5) * (name == file)})
+    flags = ["--data", "data.npz", "--eval-data", "held.npz", "--batch-size", 2, "--no-shuffle", "--log", "log.jsonl"]
+    messages = headwater("train", write_classifier(), *flags, *RESUME, "-o", "out.onnx", status=1).stderr
+    assert file in messages and f"step {step} is saved" in messages
+    assert saved_step() == logged_steps() == step
+
+
+@pytest.mark.parametrize("flags", [[], ["--optimizer", "sgd-momentum", "--precision", "fp16", "--accumulate", 2]])
+def test_merging_a_checkpoint_keeps_every_trained_weight(headwater, flags):
+    text = """shared (float[n, 4] x) => (float loss) {
+        once = MatMul (x, w)
+        twice = MatMul (once, w)
+        scaled = Mul (twice, scale)
+        bounded = Tanh (scaled)
+        loss = ReduceMean <keepdims = 0> (bounded)
+    }"""
+    model = write_model(text, {"w": random_floats(4, 4) / 4, "scale": np.array(1.5, np.float32)})
+    flags = [*flags, *BATCHES, *RESUME, "--steps", 20, "--untie", "w", "--parameter", "scale"]
+    trained = headwater.train(model, regression_data(), *flags).weights
+    assert trained["scale"] != 1.5
+    headwater("merge", model, CHECKPOINT, "--untie", "w", "-o", "merged.onnx")
+    assert_identical(read_weights("merged.onnx"), trained)
+    headwater.refuses("merge", model, CHECKPOINT, "-o", "other.onnx", saying=["no weight named 'w.1'"])
+
+
+def test_a_run_from_a_checkpoints_weights_writes_only_weights(headwater, runner):
+    headwater(*runner, *RESUME)
+    headwater(*runner, "--weights", CHECKPOINT)
+    assert load_file("out.safetensors").keys() == {"w1", "b1", "w2"}

@@ -23,9 +23,21 @@ LOSSES = {
     "clamped_count": lambda y, labels, kept: (each(y, labels) * kept).sum() / kept.sum().clamp(min=1),
     "sum_of_each_rows_mean": lambda y, labels, kept: ((each(y, labels) * kept).sum(1) / (1 + kept.sum(1))).sum(),
     "sum": lambda y, labels, kept: (each(y, labels) * kept).sum(),
+    "count_of_positives": lambda y, labels, kept: each(y, labels).sum() / kept.sum().clamp(min=1),
+    "smoothed_count": lambda y, labels, kept: ((each(y, labels) * kept).sum() + 1) / (kept.sum() + 3),
+    "root_of_count": lambda y, labels, kept: each(y, labels).sum() / (kept.sum() + 1e-3).sqrt(),
+    "ratio_of_means": lambda y, labels, kept: (each(y, labels) * kept).mean() / kept.float().mean(),
+    "learned_weight": lambda y, labels, kept, s: each(y, labels)[kept].mean() * (-s).exp() + s,
     "two_counts_and_a_sum": lambda y, labels, kept: (
         F.cross_entropy(y.transpose(1, 2), labels.masked_fill(~kept, -100)) + y.square().mean() + y.tanh().sum() / 8
     ),
+}
+# In a batch of fixed size, these divide by constants.
+OVER_ROWS = {
+    "mean_over_rows": lambda y, labels, kept: each(y, labels).mean() / y.shape[0],
+    "mean_over_count": lambda y, labels, kept: each(y, labels).mean() / kept.sum(),
+    "count_and_rows": lambda y, labels, kept: (each(y, labels) * kept).sum() / kept.sum() / y.shape[0] + y.mean(),
+    "one_row_less": lambda y, labels, kept: each(y, labels).sum() / (y.shape[0] - 1),
 }
 WITH_STATISTICS = {
     "baseline": lambda y, labels, kept: (each(y, labels) * (labels - labels.float().mean())).sum(),
@@ -34,6 +46,8 @@ WITH_STATISTICS = {
 }
 INEXACT = {
     "root": lambda y, labels, kept: each(y, labels).mean().sqrt(),
+    "largest_over_count": lambda y, labels, kept: each(y, labels).max() / labels.sum(),
+    "over_largest": lambda y, labels, kept: each(y, labels).sum() / labels.max(),
     "largest": lambda y, labels, kept: each(y, labels).max(),
     "dice": lambda y, labels, kept: 1 - (y[..., 0].sigmoid() * kept).sum() / (y[..., 0].sigmoid() + kept).sum(),
 }
@@ -43,15 +57,16 @@ class Model(nn.Module):
     def __init__(self, loss):
         super().__init__()
         self.linear, self.loss = nn.Linear(6, 3), loss
+        self.own = nn.ParameterList([torch.tensor([0.3])] * (loss.__code__.co_argcount - 3))
 
     def forward(self, table, x, labels, kept):
-        return self.loss(self.linear(x) + table.sum(0), labels, kept)
+        return self.loss(self.linear(x) + table.sum(0), labels, kept, *self.own)
 
 
 def export(loss, rows, is_dynamic=True, dtype=torch.float32):
     """Gives the data, and its loss and gradient's norm. The second batch of two keeps nothing."""
     torch.manual_seed(0)
-    model = Model((LOSSES | WITH_STATISTICS | INEXACT)[loss]).to(dtype)
+    model = Model((LOSSES | OVER_ROWS | WITH_STATISTICS | INEXACT)[loss]).to(dtype)
     data = {"x": torch.randn(rows, 5, 6, dtype=dtype), "labels": torch.randint(3, (rows, 5))}
     data["kept"] = torch.rand(rows, 5) < 0.6
     data["kept"][2:4] = False
@@ -63,6 +78,7 @@ def export(loss, rows, is_dynamic=True, dtype=torch.float32):
             "model.onnx",
             input_names=["table", *data],
             dynamic_axes={name: {0: "batch"} for name in data if is_dynamic},
+            do_constant_folding=False,
             dynamo=False,
         )
     whole = model(table, *data.values())
@@ -80,7 +96,7 @@ def assert_whole(headwater, data, loss, norm, *flags, batch_size=2, accumulate=4
     assert [step["loss"], step["eval_loss"], step["grad_norm"]] == pytest.approx([loss, loss, norm], rel=1e-5)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", LOSSES | OVER_ROWS)
 def test_batches_of_unequal_sizes(headwater, device, loss):
     assert_whole(headwater, *export(loss, rows=7))
 
@@ -102,7 +118,7 @@ def test_each_batch_keeps_its_own_statistics(headwater, loss, is_dynamic):
     assert_whole(headwater, repeated, 4 * value, 4 * norm)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", LOSSES | OVER_ROWS)
 def test_ranks_of_which_the_last_has_no_rows(headwater, loss):
     assert_whole(on_ranks(headwater, 3), *export(loss, rows=7), batch_size=4, accumulate=1)
 

@@ -5,6 +5,7 @@
 #include "headwater/Runtime/IO/TensorFile.h"
 #include "headwater/Runtime/Training/Launch.h"
 #include "headwater/Runtime/Training/Tool.h"
+#include "headwater/Runtime/Training/Weights.h"
 
 #include <CLI/CLI.hpp>
 #include <absl/status/status_macros.h>
@@ -76,23 +77,12 @@ openWeights(const Options &options) {
                   weights.status().message()));
 }
 
-/// The program would train without such an adapter, which `merge` then adds.
-static absl::Status checkAdapters(const TensorFile &weights,
-                                  const format::Program &program) {
-  auto isState = [&](std::string_view name) {
-    for (const format::Variant *variant : items(program.variants()))
-      for (const format::State *state : items(variant->states()))
-        if (text(state->name()) == name)
-          return true;
-    return false;
-  };
-  for (const std::string &name : weights.getNames())
-    if (name.ends_with(kLeftSuffix) && !isState(name))
-      return absl::FailedPreconditionError(fmt::format(
-          "{}: it has the adapter '{}', which the program lacks\nnote: compile "
-          "with the same --lora flags, or `headwater merge` it into the model",
-          weights.getPath(), name));
-  return absl::OkStatus();
+static bool hasState(const format::Program &program, std::string_view name) {
+  for (const format::Variant *variant : items(program.variants()))
+    for (const format::State *state : items(variant->states()))
+      if (text(state->name()) == name)
+        return true;
+  return false;
 }
 
 static absl::Status run(const Options &options) {
@@ -103,12 +93,15 @@ static absl::Status run(const Options &options) {
   auto prepare = [&]() -> absl::StatusOr<Target> {
     if (launch.isFirst())
       ABSL_RETURN_IF_ERROR(checkWritableTensorFile(options.output));
+    ABSL_RETURN_IF_ERROR(checkSpares(
+        options.output, {options.training.data, options.training.evalData}));
     ABSL_ASSIGN_OR_RETURN(
         program, loadProgram(options.program, options.training, launch));
     ABSL_ASSIGN_OR_RETURN(weights, openWeights(options));
     ABSL_RETURN_IF_ERROR(checkTrainingFiles(options.training));
     const format::Program &parsed = *format::GetProgram(program.data());
-    ABSL_RETURN_IF_ERROR(checkAdapters(*weights, parsed));
+    ABSL_RETURN_IF_ERROR(
+        checkAdapters(*weights, std::bind_front(hasState, std::cref(parsed))));
     return parsed.target();
   };
 
@@ -122,12 +115,12 @@ static absl::Status run(const Options &options) {
     return absl::OkStatus();
 
   // With the frozen weights too, the output can be another run's --weights.
-  for (const std::string &name : weights->getNames()) {
-    if (trained.contains(name))
-      continue;
-    ABSL_ASSIGN_OR_RETURN(trained[name], weights->read(name));
-  }
-  return writeTensors(options.output, trained);
+  ABSL_ASSIGN_OR_RETURN(NamedTensors others,
+                        readWeights(*weights, [&](std::string_view name) {
+                          return trained.contains(name);
+                        }));
+  trained.merge(others);
+  return writeTrainedWeights(options.output, trained);
 }
 
 int main(int argc, char **argv) {

@@ -9,8 +9,8 @@
 #include "headwater/Runtime/Entries.h"
 #include "headwater/Runtime/IO/File.h"
 #include "headwater/Runtime/IO/TensorFile.h"
-#include "headwater/Runtime/Training/Checkpoint.h"
 #include "headwater/Runtime/Training/Launch.h"
+#include "headwater/Runtime/Training/Weights.h"
 
 #include <absl/status/status_macros.h>
 #include <fmt/format.h>
@@ -30,9 +30,12 @@ static absl::Status checkWritableModel(const std::string &path) {
 
 /// The weights of a folder of artifacts may go into another folder.
 static absl::Status checkWritableWeights(const Flags &flags) {
-  return std::filesystem::is_directory(flags.model) && !isOnnxPath(flags.output)
-             ? checkWritableFolder(flags.output)
-             : checkWritableModel(flags.output);
+  const std::string &path = flags.output;
+  bool namesFile = isOnnxPath(path) || path.ends_with(".safetensors") ||
+                   path.ends_with(".npz");
+  return std::filesystem::is_directory(flags.model) && !namesFile
+             ? checkWritableFolder(path)
+             : checkWritableModel(path);
 }
 
 static absl::StatusOr<DeviceInfo> findDevice(const Flags &flags) {
@@ -216,6 +219,7 @@ static absl::StatusOr<Target> prepareTraining(Flags flags, const Launch &launch,
     flags.training.zeroStage.reset();
   if (launch.isFirst())
     ABSL_RETURN_IF_ERROR(checkWritableWeights(flags));
+  ABSL_RETURN_IF_ERROR(checkSpares(flags.training.log, {flags.model}));
   ABSL_RETURN_IF_ERROR(checkTrainingFiles(flags.training));
   ABSL_ASSIGN_OR_RETURN(CompilerOptions options, getTrainingOptions(flags));
   options.evaluate = !flags.training.evalData.empty();
@@ -230,6 +234,7 @@ static absl::StatusOr<Target> prepareTraining(Flags flags, const Launch &launch,
   Statistics statistics(options.example, /*patience=*/0x1p25);
   ABSL_ASSIGN_OR_RETURN(module,
                         compiler->transform(Job::Training, &statistics));
+  ABSL_RETURN_IF_ERROR(compiler->checkMerge(*module, flags.output));
   if (launch.isFirst())
     fmt::print(stderr, "{}", statistics.summarize());
   ABSL_ASSIGN_OR_RETURN(program,
@@ -261,9 +266,6 @@ absl::Status headwater::trainCommand(const Flags &flags) {
              : absl::OkStatus();
 }
 
-/// Marks the weights that `compile` writes.
-static constexpr const char *kWeightsKey = "headwater_weights";
-
 /// The user has not named this file, and it may well be a model's or the data.
 static absl::Status checkReplaceable(const std::string &path,
                                      const Flags &flags) {
@@ -271,10 +273,12 @@ static absl::Status checkReplaceable(const std::string &path,
   std::error_code error;
   if (!fs::is_regular_file(path, error) || fs::is_empty(path, error))
     return absl::OkStatus();
-  // Older weights have no mark, but lie beside their program.
   auto file = TensorFile::open(path);
-  bool isOurs = fs::exists(flags.output, error) ||
-                (file.ok() && (*file)->getMetadata().contains(kWeightsKey));
+  Metadata metadata = file.ok() ? (*file)->getMetadata() : Metadata();
+  // Older weights have no mark, but lie beside their program.
+  bool isOurs = metadata.contains(kWeightsKey)
+                    ? metadata[kWeightsKey] == kFirstWeights
+                    : fs::exists(flags.output, error);
   if (isOurs && !fs::equivalent(path, flags.training.data, error))
     return absl::OkStatus();
   return absl::AlreadyExistsError(fmt::format(
@@ -290,6 +294,8 @@ absl::Status headwater::compileCommand(const Flags &flags) {
     return absl::InvalidArgumentError(fmt::format(
         "{}: the weights will take that name; let the program's end in .hwp",
         flags.output));
+  ABSL_RETURN_IF_ERROR(
+      checkSpares(flags.output, {flags.model, flags.training.data}));
   ABSL_RETURN_IF_ERROR(checkReplaceable(weightsPath, flags));
   ABSL_RETURN_IF_ERROR(checkWritable(weightsPath));
   ABSL_ASSIGN_OR_RETURN(OutputFile output, OutputFile::create(flags.output));
@@ -309,31 +315,18 @@ absl::Status headwater::compileCommand(const Flags &flags) {
                         loadWeights(graph::Model::get(*module)));
   ABSL_RETURN_IF_ERROR(output.write(std::as_bytes(std::span(program))));
   ABSL_RETURN_IF_ERROR(
-      writeSafetensors(weightsPath, weights, {{kWeightsKey, "1"}}));
+      writeSafetensors(weightsPath, weights, {{kWeightsKey, kFirstWeights}}));
   return output.commit();
-}
-
-/// Leaves a checkpoint's weights and adapters. The optimizer's state is
-/// scalars, and moments that are named after their weights.
-static void dropOptimizerState(NamedTensors &tensors, graph::Model model) {
-  llvm::StringMap<mlir::BlockArgument> weights = graph::indexArguments(model);
-  NamedTensors all = tensors;
-  std::erase_if(tensors, [&](const auto &entry) {
-    llvm::StringRef name = entry.first;
-    if (weights.contains(name) || name.ends_with(kScaleSuffix))
-      return false;
-    return entry.second.getShape().empty() ||
-           (name.contains('.') && all.contains(name.rsplit('.').first.str()));
-  });
 }
 
 absl::Status headwater::mergeCommand(const Flags &flags) {
   ABSL_RETURN_IF_ERROR(checkWritableWeights(flags));
-  ABSL_ASSIGN_OR_RETURN(NamedTensors weights, readTensors(flags.tensors));
+  ABSL_ASSIGN_OR_RETURN(auto file, TensorFile::open(flags.tensors));
+  ABSL_ASSIGN_OR_RETURN(
+      NamedTensors weights,
+      readWeights(*file, [](std::string_view) { return false; }));
   ABSL_ASSIGN_OR_RETURN(
       auto compiler, Compiler::open(flags.model, {.sharing = flags.sharing}));
-  if (readCheckpoint(flags.tensors).ok())
-    dropOptimizerState(weights, graph::Model::get(compiler->getModule()));
   return compiler->merge(std::move(weights), compiler->getModule(),
                          flags.output);
 }

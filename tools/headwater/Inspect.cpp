@@ -247,6 +247,8 @@ absl::Status headwater::inspectCommand(const Flags &flags) {
         "--profile runs a step, so it needs --data, and cannot have --arch");
   if (!flags.html.empty())
     ABSL_RETURN_IF_ERROR(checkWritable(flags.html));
+  ABSL_RETURN_IF_ERROR(checkSpares(
+      flags.html, {flags.model, flags.training.data, flags.training.log}));
   Json log;
   if (!flags.training.log.empty()) {
     ABSL_ASSIGN_OR_RETURN(log, readLog(flags.training.log));

@@ -30,6 +30,12 @@ static int64_t parseSize(const char *flag, const std::string &text) {
   return static_cast<int64_t>(bytes);
 }
 
+/// CLI11's ranges let it through.
+static std::string refuseNan(const std::string &text) {
+  return std::isnan(std::strtod(text.c_str(), nullptr)) ? "expected a number"
+                                                        : "";
+}
+
 namespace {
 /// A command, to which flags are added in groups.
 class Command {
@@ -112,6 +118,7 @@ public:
     app.add_option("--lora-alpha", options.loraAlpha,
                    "The changes are scaled by this over the rank [the rank]")
         ->check(CLI::PositiveNumber)
+        ->check(refuseNan)
         ->needs(rank);
 
     app.add_option("--optimizer", options.optimizer,
@@ -208,11 +215,7 @@ public:
               const std::string &description) {
     app.add_option(flag, value, description)
         ->check(CLI::NonNegativeNumber)
-        ->check([](const std::string &text) {
-          return std::isnan(std::strtod(text.c_str(), nullptr))
-                     ? "expected a number"
-                     : "";
-        });
+        ->check(refuseNan);
   }
 
   CLI::App *operator->() { return &app; }

@@ -62,6 +62,9 @@ public:
   /// later. The compiler and the module must outlive the session.
   SessionOptions getSessionOptions(Job job, mlir::ModuleOp module);
 
+  /// Says whether `merge` will take the weights that `module` updates.
+  absl::Status checkMerge(mlir::ModuleOp module, const std::string &output);
+
   /// Writes the model's file again with these weights, and with any adapters
   /// among them folded in. `module` gives what they lack for that.
   absl::Status merge(NamedTensors weights, mlir::ModuleOp module,

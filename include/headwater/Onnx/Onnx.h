@@ -79,6 +79,13 @@ mlir::LogicalResult mergeWeights(llvm::StringRef path,
                                  mlir::MLIRContext &context,
                                  const WeightSharing &sharing = {});
 
+/// Says, before they are trained, whether the weights `names` could be merged.
+mlir::LogicalResult checkMergeable(llvm::StringRef path,
+                                   llvm::ArrayRef<std::string> names,
+                                   llvm::StringRef output,
+                                   mlir::MLIRContext &context,
+                                   const WeightSharing &sharing);
+
 } // namespace headwater
 
 #endif // HEADWATER_ONNX_ONNX_H

@@ -34,6 +34,17 @@ inline constexpr std::string_view kGradNormOutput = "grad_norm";
 /// overflows, the step is skipped and the factor is halved.
 inline constexpr std::string_view kLossScaleOutput = "loss_scale";
 
+/// The optimizer's state. Moments are named after their weights.
+inline constexpr std::string_view kMeanSuffix = ".exp_avg";
+inline constexpr std::string_view kVarianceSuffix = ".exp_avg_sq";
+inline constexpr std::string_view kMomentumSuffix = ".momentum_buffer";
+inline constexpr std::string_view kCorrections[] = {"adam.correction1",
+                                                    "adam.correction2"};
+/// The factor on a float16 backward pass. Zero stands for the first value.
+inline constexpr std::string_view kLossScale = "loss.scale";
+/// The steps since that last changed.
+inline constexpr std::string_view kLossScaleStreak = "loss.scale.streak";
+
 /// With gradient accumulation, "count" runs on each micro-batch, then "step" on
 /// each, and then "update", which takes the rate and returns the scalars.
 inline constexpr std::string_view kCountEntry = "count";
@@ -42,6 +53,7 @@ inline constexpr std::string_view kUpdateEntry = "update";
 /// The states in which those entries add up gradients, the loss and its counts.
 /// They are zero between steps.
 inline constexpr std::string_view kSumSuffix = ".sum";
+inline constexpr std::string_view kGradientSumSuffix = "_grad.sum";
 inline constexpr std::string_view kCountPrefix = "loss.count";
 
 /// In a program for several ranks, "step" and "count" take this float32 scalar.
@@ -65,6 +77,11 @@ inline constexpr std::string_view kLossWeightOutput = "loss_weight";
 /// its count.
 inline constexpr std::string_view kLossPartsOutput = "loss_parts";
 inline constexpr std::string_view kLossCountsOutput = "loss_counts";
+/// Where a count is clamped or the like, those means do not add up. "evaluate"
+/// then also returns this float32 vector. "total" takes its sum over the
+/// batches, with the inputs of any one of them, and returns their loss.
+inline constexpr std::string_view kLossSums = "headwater.loss_sums";
+inline constexpr std::string_view kTotalEntry = "total";
 
 /// The states of a low-rank adapter are named after its matrix W, and stand for
 /// W + W.lora_scale * W.lora_left . W.lora_right.

@@ -19,14 +19,19 @@
 
 namespace headwater {
 
+/// Gives the first value of a weight.
+using WeightLoader = std::function<absl::StatusOr<Tensor>(std::string_view)>;
+
 struct SessionOptions {
   uint64_t seed = 0;
-  /// Gives the first value of a weight.
-  std::function<absl::StatusOr<Tensor>(std::string_view name)> loadWeight;
+  WeightLoader loadWeight;
+  /// Whether a CPU may go on reading a fixed weight where it was loaded, which
+  /// may be in a mapped file.
+  bool borrowWeights = true;
   /// Compiles further variants when the guards of all known ones have failed.
   std::function<absl::StatusOr<ProgramBytes>()> compileFallback;
   /// Whether a state gets its memory only when it is first needed, so that
-  /// `bindState` can supply it instead.
+  /// `bindStates` can supply it instead.
   bool deferStates = false;
   Group group;
 };
@@ -73,7 +78,7 @@ struct Transfer {
   int64_t bytes;
 };
 
-/// The boundary on which memory for `Session::bindState` starts.
+/// The boundary on which memory for `Session::bindStates` starts.
 inline constexpr int64_t kBoundAlignment = 64;
 
 /// Writes all the elements of a tensor.
@@ -95,7 +100,8 @@ public:
   bool takesShapes(std::string_view entry, const NamedTensors &inputs) const;
 
   /// Runs an entry and waits for its outputs. Inputs that it does not take are
-  /// ignored; a missing or ill-formed one is an error that names it.
+  /// ignored; a missing or ill-formed one is an error that names it. "backward"
+  /// belongs to the last call of "forward", whose random numbers it draws.
   absl::StatusOr<NamedTensors> call(std::string_view entry,
                                     const NamedTensors &inputs);
 
@@ -149,9 +155,9 @@ public:
   // Sharing the device with the caller
   //===--------------------------------------------------------------------===//
 
-  /// Keeps a state where `value` lies, in the device's memory, which must
-  /// outlive its use.
-  absl::Status bindState(std::string_view name, const Tensor &value);
+  /// Keeps the states where `values` lie, in the device's memory, which must
+  /// outlive its use. If one does not fit, none is bound.
+  absl::Status bindStates(const NamedTensors &values);
 
   /// Says that bound weights were written from outside, so that their working
   /// copies are made again.

@@ -9,6 +9,7 @@
 #include "../Artifacts/Folder.h"
 
 #include "headwater/Interpreter/Elements.h"
+#include "headwater/Runtime/Entries.h"
 
 #include <absl/status/status_macros.h>
 
@@ -41,8 +42,9 @@ static void prune(onnx::GraphProto &graph) {
   });
 }
 
-/// Leaves the forward pass of a training model.
-static void dropGradients(onnx::ModelProto &model) {
+/// Leaves the forward pass of a training model, and with `keepsUpdates` what it
+/// does to running statistics.
+static void dropGradients(onnx::ModelProto &model, bool keepsUpdates) {
   sortAndCheck(model);
   onnx::GraphProto &graph = *model.mutable_graph();
   llvm::StringSet<> dropped = {ort::kResetInput};
@@ -53,6 +55,9 @@ static void dropGradients(onnx::ModelProto &model) {
       dropped.insert((weight + ort::kFlagSuffix).str());
     }
   }
+  for (const onnx::NodeProto &node : graph.node())
+    if (!keepsUpdates && node.op_type() == ort::kAccumulator)
+      dropped.insert_range(node.output());
   eraseNamed(*graph.mutable_input(), dropped);
   eraseNamed(*graph.mutable_output(), dropped);
   prune(graph);
@@ -105,7 +110,7 @@ void ModelFile::readArtifacts(StringRef path, Purpose purpose) {
   try {
     parse(model);
     if (!evaluates)
-      dropGradients(proto);
+      dropGradients(proto, /*keepsUpdates=*/purpose != Purpose::Merge);
     llvm::for_each(*proto.mutable_graph()->mutable_node(), restoreStandardNode);
     if (purpose != Purpose::Merge)
       nameLoss(*proto.mutable_graph());
@@ -143,17 +148,19 @@ headwater::readOptimizerState(const std::string &folder) {
     return makeTensor(DType::F32, {},
                       std::vector{1 - std::pow(beta, checkpoint.steps)});
   };
-  states["adam.correction1"] = getCorrection(ort::kBeta1);
-  states["adam.correction2"] = getCorrection(ort::kBeta2);
+  states[std::string(kCorrections[0])] = getCorrection(ort::kBeta1);
+  states[std::string(kCorrections[1])] = getCorrection(ort::kBeta2);
 
   MLIRContext context(MLIRContext::Threading::DISABLED);
   context.loadDialect<GraphDialect>();
   try {
     ModelFile file(folder);
     for (const onnx::TensorProto &mean : checkpoint.means)
-      states[mean.name() + ".exp_avg"] = file.read(mean, &context);
+      states[mean.name() + std::string(kMeanSuffix)] =
+          file.read(mean, &context);
     for (const onnx::TensorProto &variance : checkpoint.variances)
-      states[variance.name() + ".exp_avg_sq"] = file.read(variance, &context);
+      states[variance.name() + std::string(kVarianceSuffix)] =
+          file.read(variance, &context);
   } catch (const std::runtime_error &error) {
     return absl::InvalidArgumentError(files.checkpoint +
                                       ": a moment is damaged: " + error.what());

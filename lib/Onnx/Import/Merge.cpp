@@ -17,6 +17,8 @@
 
 #include <absl/status/status_macros.h>
 
+#include <cmath>
+
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
@@ -25,8 +27,11 @@ using namespace headwater::onnx_import;
 namespace {
 class Merger {
 public:
-  Merger(ModelFile &file, const NamedTensors &weights, MLIRContext &context)
-      : file(file), weights(weights), context(&context) {}
+  /// With `onlyCheckpoint`, nothing may change but the weights that it holds.
+  Merger(ModelFile &file, const NamedTensors &weights, bool onlyCheckpoint,
+         MLIRContext &context)
+      : file(file), weights(weights), onlyCheckpoint(onlyCheckpoint),
+        context(&context) {}
 
   /// Takes the initializers out of the file's graph, and returns them.
   std::vector<Initializer> run();
@@ -39,10 +44,18 @@ private:
 
   ModelFile &file;
   const NamedTensors &weights;
+  bool onlyCheckpoint;
   MLIRContext *context;
   llvm::StringSet<> merged;
 };
 } // namespace
+
+static void requireInCheckpoint(const ModelFile &file, StringRef name) {
+  if (!file.getRoles().contains(name))
+    reject("a new folder keeps the models, but '{0}' is a part of them, and "
+           "not of the checkpoint; write an .onnx file instead",
+           name);
+}
 
 std::optional<Tensor> Merger::findReplacement(const onnx::TensorProto &old,
                                               const std::string &name) {
@@ -59,9 +72,19 @@ std::optional<Tensor> Merger::findReplacement(const onnx::TensorProto &old,
            headwater::getName(dtype), toString(type.getShape()),
            tensor.describe());
   merged.insert(name);
-  return dtype == tensor.getDType()
-             ? tensor
-             : makeTensor(dtype, tensor.getShape(), readDoubles(tensor));
+  Tensor converted = tensor;
+  if (dtype != tensor.getDType()) {
+    std::vector<double> given = readDoubles(tensor);
+    converted = makeTensor(dtype, tensor.getShape(), given);
+    for (auto [before, after] : llvm::zip_equal(given, readDoubles(converted)))
+      if (std::isinf(after) && !std::isinf(before))
+        reject("weight '{0}' is {1}, which cannot hold {2}", name,
+               headwater::getName(dtype), before);
+  }
+  if (onlyCheckpoint && !file.getRoles().contains(name) &&
+      !llvm::equal(converted.getBytes(), file.view(old, context).getBytes()))
+    requireInCheckpoint(file, name);
+  return converted;
 }
 
 /// What describes a tensor, without its elements.
@@ -151,6 +174,37 @@ static absl::Status writeArtifacts(const ModelFile &file,
       (output + "/" + llvm::sys::path::filename(files.checkpoint)).str());
 }
 
+static bool writesFolder(StringRef path, StringRef output) {
+  return llvm::sys::fs::is_directory(path) && !isOnnxPath(output);
+}
+
+static void checkSharing(StringRef path, StringRef output,
+                         const WeightSharing &sharing) {
+  if (llvm::sys::fs::is_directory(path) && !sharing.untie.empty())
+    reject("--untie cannot match a weight's uses in the training model with "
+           "those in the evaluation model; untie it when the artifacts are "
+           "made");
+  if (writesFolder(path, output) && !sharing.tie.empty())
+    reject("a new folder keeps the models, which --tie would change; write an "
+           ".onnx file instead");
+}
+
+LogicalResult headwater::checkMergeable(StringRef path,
+                                        ArrayRef<std::string> names,
+                                        StringRef output, MLIRContext &context,
+                                        const WeightSharing &sharing) {
+  // Any other model takes back what was imported from it.
+  if (!llvm::sys::fs::is_directory(path))
+    return success();
+  return reportErrors(path, context, [&] {
+    checkSharing(path, output, sharing);
+    ModelFile file(path, ModelFile::Purpose::Merge);
+    if (writesFolder(path, output))
+      for (StringRef name : names)
+        requireInCheckpoint(file, name);
+  });
+}
+
 LogicalResult headwater::mergeWeights(StringRef path,
                                       const NamedTensors &weights,
                                       StringRef output, MLIRContext &context,
@@ -158,6 +212,7 @@ LogicalResult headwater::mergeWeights(StringRef path,
   context.loadDialect<GraphDialect>();
   absl::Status written;
   if (failed(reportErrors(path, context, [&] {
+        checkSharing(path, output, sharing);
         ModelFile file(path, ModelFile::Purpose::Merge);
         changeSharing(file, sharing, &context);
         for (const Twin &copy : findCopies(file, &context))
@@ -167,9 +222,9 @@ LogicalResult headwater::mergeWeights(StringRef path,
                 << copy.original
                 << "'; if they were trained as one, give --tie here too";
         std::vector<Initializer> initializers =
-            Merger(file, weights, context).run();
+            Merger(file, weights, writesFolder(path, output), context).run();
         written =
-            llvm::sys::fs::is_directory(path) && !isOnnxPath(output)
+            writesFolder(path, output)
                 ? writeArtifacts(file, initializers, path.str(), output.str())
                 : writeModel(std::move(file.getProto()), initializers,
                              output.str());

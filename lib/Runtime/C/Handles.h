@@ -3,7 +3,6 @@
 #ifndef HEADWATER_LIB_RUNTIME_C_HANDLES_H
 #define HEADWATER_LIB_RUNTIME_C_HANDLES_H
 
-#include "headwater/Runtime/IO/TensorFile.h"
 #include "headwater/Runtime/Session.h"
 #include "headwater/headwater.h"
 
@@ -23,12 +22,13 @@ struct headwater_session {
     return publish(decltype(published)(tensors.begin(), tensors.end()));
   }
 
-  /// Null if the caller supplies the weights.
-  std::unique_ptr<headwater::TensorFile> weights;
+  /// What the file of weights has beside the program's, such as the scale of an
+  /// adapter.
+  headwater::NamedTensors otherWeights;
   std::unique_ptr<headwater::Session> runtime;
   uint64_t steps = 0;
-  /// Whether the sums over micro-batches hold anything.
-  bool hasGradients = false;
+  /// What the sums over micro-batches hold.
+  enum class Sums : uint8_t { Zero, Partial, Complete } sums = Sums::Zero;
 
   std::vector<std::pair<std::string, headwater::Tensor>> published;
   std::vector<headwater_tensor> views;

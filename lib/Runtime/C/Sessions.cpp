@@ -3,6 +3,7 @@
 #include "Handles.h"
 
 #include "headwater/Runtime/IO/File.h"
+#include "headwater/Runtime/Training/Weights.h"
 
 #include <absl/status/status_macros.h>
 #include <fmt/format.h>
@@ -38,6 +39,22 @@ headwater_error *headwater_open(const char *program, const char *weights,
   return headwater_open_in_group(program, weights, &alone, session);
 }
 
+/// Copies what the session has not taken, so that the file is free to change.
+static absl::Status keepOtherWeights(headwater_session &session,
+                                     const TensorFile &file) {
+  auto isState = [&](std::string_view name) {
+    return session.runtime->getState(name).ok();
+  };
+  ABSL_RETURN_IF_ERROR(checkAdapters(file, isState));
+  ABSL_ASSIGN_OR_RETURN(NamedTensors others, readWeights(file, isState));
+  for (const auto &[name, mapped] : others) {
+    Tensor copy(mapped.getDType(), mapped.getShape());
+    std::ranges::copy(mapped.getBytes(), copy.getBytes().begin());
+    session.otherWeights[name] = std::move(copy);
+  }
+  return absl::OkStatus();
+}
+
 headwater_error *headwater_open_in_group(const char *program,
                                          const char *weights,
                                          const headwater_group *group,
@@ -46,17 +63,20 @@ headwater_error *headwater_open_in_group(const char *program,
     *session = nullptr;
     ABSL_ASSIGN_OR_RETURN(MappedFile file, MappedFile::open(program));
     auto opened = std::make_unique<headwater_session>();
-    SessionOptions options = {.deferStates = !weights};
+    SessionOptions options = {.borrowWeights = false, .deferStates = !weights};
     ABSL_ASSIGN_OR_RETURN(options.group, unwrap(*group));
+    std::unique_ptr<TensorFile> stored;
     if (weights) {
-      ABSL_ASSIGN_OR_RETURN(opened->weights, TensorFile::open(weights));
-      options.loadWeight =
-          std::bind_front(&TensorFile::read, &*opened->weights);
+      ABSL_ASSIGN_OR_RETURN(stored, TensorFile::open(weights));
+      // Every state has its value once the session is made.
+      options.loadWeight = std::bind_front(&TensorFile::read, stored.get());
     }
     auto runtime = Session::create(
         {file.getText().begin(), file.getText().end()}, std::move(options));
     ABSL_RETURN_IF_ERROR(addContext(runtime.status(), program));
     opened->runtime = std::move(*runtime);
+    if (stored)
+      ABSL_RETURN_IF_ERROR(keepOtherWeights(*opened, *stored));
     *session = opened.release();
     return absl::OkStatus();
   });
@@ -176,22 +196,14 @@ headwater_error *headwater_save_weights(headwater_session *session,
                                         const char *path) {
   return attempt({session, path}, [&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(checkWritableTensorFile(path));
-    NamedTensors weights;
+    NamedTensors weights = session->otherWeights;
     for (const StateInfo &state : session->runtime->getStates()) {
       if (state.kind != format::StateKind::Weight)
         continue;
       ABSL_ASSIGN_OR_RETURN(weights[state.name],
                             session->runtime->readState(state.name));
     }
-    // The file may have more, such as the scale of an adapter.
-    for (const std::string &name : session->weights
-                                       ? session->weights->getNames()
-                                       : std::vector<std::string>()) {
-      if (weights.contains(name))
-        continue;
-      ABSL_ASSIGN_OR_RETURN(weights[name], session->weights->read(name));
-    }
-    return writeTensors(path, weights);
+    return writeTrainedWeights(path, weights);
   });
 }
 
@@ -203,9 +215,7 @@ headwater_error *headwater_bind_states(headwater_session *session,
                                        headwater_tensors states) {
   return attempt({session}, [&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(NamedTensors given, unwrap(states));
-    for (const auto &[name, state] : given)
-      ABSL_RETURN_IF_ERROR(session->runtime->bindState(name, state));
-    return absl::OkStatus();
+    return session->runtime->bindStates(given);
   });
 }
 

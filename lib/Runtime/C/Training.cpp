@@ -17,8 +17,7 @@
 using namespace headwater;
 using namespace headwater::capi;
 
-/// What `--accumulate-gradients` calls the state of a weight's gradient.
-static constexpr std::string_view kGradientSumSuffix = "_grad.sum";
+using Sums = headwater_session::Sums;
 
 static absl::StatusOr<double> getNumber(const NamedTensors &outputs,
                                         std::string_view name) {
@@ -52,13 +51,13 @@ static absl::Status requireAccumulation(const Session &session) {
 }
 
 static absl::Status clearGradients(headwater_session &session) {
-  if (!session.hasGradients)
+  if (session.sums == Sums::Zero)
     return absl::OkStatus();
   for (const StateInfo &state : session.runtime->getStates())
     if (isRunningSum(state))
       ABSL_RETURN_IF_ERROR(session.runtime->writeState(
           state.name, Tensor(state.dtype, state.shape)));
-  session.hasGradients = false;
+  session.sums = Sums::Zero;
   return absl::OkStatus();
 }
 
@@ -67,7 +66,7 @@ computeGradients(headwater_session &session,
                  const std::vector<NamedTensors> &batches) {
   ABSL_RETURN_IF_ERROR(requireAccumulation(*session.runtime));
   ABSL_RETURN_IF_ERROR(clearGradients(session));
-  session.hasGradients = true;
+  session.sums = Sums::Partial;
   for (const NamedTensors &batch : batches)
     ABSL_RETURN_IF_ERROR(session.runtime->call(kCountEntry, batch).status());
   double loss = 0;
@@ -80,21 +79,26 @@ computeGradients(headwater_session &session,
         getNumber(outputs, outputs.empty() ? "" : outputs.begin()->first));
     loss += share;
   }
+  session.sums = Sums::Complete;
   return loss;
+}
+
+static absl::Status checkRate(float rate) {
+  if (std::isfinite(rate) && rate >= 0)
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      fmt::format("the learning rate is {}", rate));
 }
 
 /// Runs the entry that changes the weights.
 static absl::Status finishStep(headwater_session &session,
                                std::string_view entry, NamedTensors inputs,
                                float rate, headwater_step_result *result) {
-  if (!std::isfinite(rate) || rate < 0)
-    return absl::InvalidArgumentError(
-        fmt::format("the learning rate is {}", rate));
   setScalar(inputs, kLearningRateInput, rate);
   ABSL_ASSIGN_OR_RETURN(NamedTensors outputs,
                         session.runtime->call(entry, inputs));
   ++session.steps;
-  session.hasGradients = false;
+  session.sums = Sums::Zero;
   ABSL_ASSIGN_OR_RETURN(double loss, getNumber(outputs, kLossOutput));
   ABSL_ASSIGN_OR_RETURN(double norm, getNumber(outputs, kGradNormOutput));
   if (result)
@@ -109,6 +113,7 @@ headwater_error *headwater_step(headwater_session *session,
     ABSL_ASSIGN_OR_RETURN(
         auto given,
         unwrapBatches(*session->runtime, kStepEntry, batches, count));
+    ABSL_RETURN_IF_ERROR(checkRate(rate));
     if (count == 1 && !session->runtime->hasEntry(kUpdateEntry))
       return finishStep(*session, kStepEntry, given[0], rate, result);
     ABSL_RETURN_IF_ERROR(computeGradients(*session, given).status());
@@ -131,16 +136,19 @@ headwater_error *headwater_compute_gradients(headwater_session *session,
 
 static absl::Status requireGradients(const headwater_session &session) {
   ABSL_RETURN_IF_ERROR(requireAccumulation(*session.runtime));
-  if (session.hasGradients)
+  if (session.sums == Sums::Complete)
     return absl::OkStatus();
   return absl::FailedPreconditionError(
-      "no gradients have been computed since the last update");
+      session.sums == Sums::Zero
+          ? "no gradients have been computed since the last update"
+          : "the last attempt to compute gradients has failed");
 }
 
 headwater_error *headwater_update(headwater_session *session, float rate,
                                   headwater_step_result *result) {
   return attempt({session}, [&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(requireGradients(*session));
+    ABSL_RETURN_IF_ERROR(checkRate(rate));
     return finishStep(*session, kUpdateEntry, {}, rate, result);
   });
 }
@@ -173,7 +181,7 @@ headwater_error *headwater_evaluate(headwater_session *session,
       ABSL_ASSIGN_OR_RETURN(auto outputs, runtime.call(kEvaluateEntry, batch));
       ABSL_RETURN_IF_ERROR(tally.add(outputs));
     }
-    *loss = tally.getLoss();
+    ABSL_ASSIGN_OR_RETURN(*loss, tally.getLoss(runtime, given[0]));
     return absl::OkStatus();
   });
 }
@@ -209,7 +217,7 @@ headwater_error *headwater_restore(headwater_session *session,
     runtime.setCallCount(checkpoint.manifest.calls);
     session->steps = checkpoint.manifest.step;
     // The session may be between the two halves of a step.
-    session->hasGradients = true;
+    session->sums = Sums::Partial;
     return clearGradients(*session);
   });
 }

@@ -158,6 +158,17 @@ absl::Status headwater::checkWritable(const std::string &path) {
   return isStream(path) ? absl::OkStatus() : OutputFile::create(path).status();
 }
 
+absl::Status headwater::checkSpares(const std::string &output,
+                                    std::initializer_list<std::string> inputs) {
+  std::error_code ignored;
+  for (const std::string &input : inputs)
+    if (fs::is_regular_file(input, ignored) &&
+        fs::equivalent(output, input, ignored))
+      return absl::InvalidArgumentError(fmt::format(
+          "{}: writing it would overwrite the input {}", output, input));
+  return absl::OkStatus();
+}
+
 absl::Status headwater::writeFile(const std::string &path,
                                   std::span<const std::byte> bytes) {
   ABSL_ASSIGN_OR_RETURN(OutputFile file, OutputFile::create(path));

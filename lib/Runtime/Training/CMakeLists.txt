@@ -11,10 +11,11 @@ add_library(HeadwaterTraining STATIC
   Schedule.cpp
   StoreChannel.cpp
   Tool.cpp
-  Train.cpp)
+  Train.cpp
+  Weights.cpp)
 target_link_libraries(HeadwaterTraining
   PUBLIC HeadwaterRuntime CLI11::CLI11
-  PRIVATE absl::strings ${CMAKE_DL_LIBS})
+  PRIVATE absl::crc32c absl::strings ${CMAKE_DL_LIBS})
 
 # CLI11's functions are compiled once, here, and not in each file that uses them.
 target_compile_definitions(HeadwaterTraining PUBLIC CLI11_COMPILE)

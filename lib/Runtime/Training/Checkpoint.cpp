@@ -25,6 +25,8 @@ static constexpr const char *kShuffleKey = "shuffle";
 static constexpr const char *kRanksKey = "ranks";
 static constexpr const char *kPositionKey = "position";
 static constexpr const char *kShardsKey = "shards";
+/// Before the name of a weight that is not trained.
+static constexpr std::string_view kChecksumPrefix = "crc32c.";
 static constexpr std::pair<const char *, uint64_t Manifest::*> kNumbers[] = {
     {"step", &Manifest::step},
     {"calls", &Manifest::calls},
@@ -53,6 +55,20 @@ static bool namesRunningSum(std::string_view name) {
 bool headwater::isRunningSum(const StateInfo &state) {
   return state.kind == format::StateKind::Optimizer &&
          namesRunningSum(state.name);
+}
+
+bool headwater::holdsOptimizerState(const TensorFile &file,
+                                    std::string_view name) {
+  if (!file.getMetadata().contains(kVersionKey))
+    return false;
+  for (std::string_view suffix :
+       {kMeanSuffix, kVarianceSuffix, kMomentumSuffix})
+    if (name.ends_with(suffix) &&
+        file.contains(name.substr(0, name.size() - suffix.size())))
+      return true;
+  return std::ranges::count(kCorrections, name) != 0 || name == kLossScale ||
+         name == kLossScaleStreak || name == "loss.sum" ||
+         name.starts_with(kCountPrefix) || name.ends_with(kGradientSumSuffix);
 }
 
 static std::vector<StateInfo> listStoredStates(const Session &session) {
@@ -100,6 +116,8 @@ static Metadata describe(const Manifest &manifest) {
     metadata[key] = fmt::to_string(manifest.*field);
   if (manifest.position)
     metadata[kPositionKey] = fmt::to_string(*manifest.position);
+  for (const auto &[name, checksum] : manifest.fixedWeights)
+    metadata[std::string(kChecksumPrefix) + name] = fmt::to_string(checksum);
   return metadata;
 }
 
@@ -198,6 +216,13 @@ absl::StatusOr<Checkpoint> headwater::readCheckpoint(const std::string &path) {
   if (metadata.contains(kPositionKey)) {
     ABSL_ASSIGN_OR_RETURN(checkpoint.manifest.position,
                           readNumber(*file, kPositionKey));
+  }
+  for (const auto &[key, text] : metadata) {
+    if (!key.starts_with(kChecksumPrefix))
+      continue;
+    std::string name = key.substr(kChecksumPrefix.size());
+    ABSL_ASSIGN_OR_RETURN(checkpoint.manifest.fixedWeights[name],
+                          readNumber(*file, key.c_str()));
   }
   if (!metadata.contains(kShardsKey))
     return checkpoint;
@@ -298,8 +323,8 @@ absl::StatusOr<bool> headwater::inheritMoments(Session &session,
   for (const StateInfo &state : listStoredStates(session)) {
     auto stored = states.find(state.name);
     if (stored == states.end()) {
-      if (state.name.ends_with(".exp_avg") ||
-          state.name.ends_with(".exp_avg_sq"))
+      if (state.name.ends_with(kMeanSuffix) ||
+          state.name.ends_with(kVarianceSuffix))
         return false;
       continue;
     }

@@ -3,6 +3,7 @@
 #include <absl/status/status_macros.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 using namespace headwater;
@@ -32,6 +33,11 @@ absl::Status LossTally::add(const NamedTensors &outputs) {
                ? found->second.getElements<float>()
                : std::span<float>();
   };
+  if (std::span<float> terms = getVector(kLossSums); !terms.empty()) {
+    sums.resize(terms.size());
+    std::ranges::transform(sums, terms, sums.begin(), std::plus());
+    return absl::OkStatus();
+  }
   std::span<float> parts = getVector(kLossPartsOutput),
                    counts = getVector(kLossCountsOutput);
   if (!parts.empty() && parts.size() == counts.size()) {
@@ -53,7 +59,16 @@ absl::Status LossTally::sumOverRanks(Session &session) {
   return session.sumOverRanks(sums);
 }
 
-float LossTally::getLoss() const {
+absl::StatusOr<float> LossTally::getLoss(Session &session,
+                                         NamedTensors batch) const {
+  if (session.hasEntry(kTotalEntry)) {
+    Tensor totals(DType::F32, {std::ssize(sums)});
+    std::ranges::copy(sums, totals.getElements<float>().begin());
+    batch[std::string(kLossSums)] = totals;
+    ABSL_ASSIGN_OR_RETURN(NamedTensors outputs,
+                          session.call(kTotalEntry, batch));
+    return getScalar(outputs, kLossOutput);
+  }
   double loss = sums.empty() ? NAN : sums.front();
   for (size_t i = 2; i < sums.size(); i += 2)
     loss += sums[i] / sums[i + 1];
@@ -72,5 +87,6 @@ absl::StatusOr<float> headwater::evaluate(Session &session, Dataset &dataset) {
     ABSL_RETURN_IF_ERROR(tally.add(outputs));
   }
   ABSL_RETURN_IF_ERROR(tally.sumOverRanks(session));
-  return tally.getLoss();
+  ABSL_ASSIGN_OR_RETURN(Dataset::Batch first, dataset.getBatch(0));
+  return tally.getLoss(session, first.tensors);
 }

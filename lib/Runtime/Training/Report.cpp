@@ -12,6 +12,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
+#include <filesystem>
 
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -41,9 +42,17 @@ static size_t measureRecords(std::string_view log, int64_t lastStep) {
   return length;
 }
 
+/// Whether the file is where a stream such as /dev/stdout leads.
+static bool isRedirectedTo(const std::string &path) {
+  std::error_code ignored;
+  return std::filesystem::equivalent(path, "/dev/stdout", ignored) ||
+         std::filesystem::equivalent(path, "/dev/stderr", ignored);
+}
+
 absl::Status StepLog::open() {
   // A run that was killed has logged steps that its checkpoint lacks.
-  if (absl::StatusOr<MappedFile> old = MappedFile::open(path); old.ok())
+  if (absl::StatusOr<MappedFile> old = MappedFile::open(path);
+      old.ok() && !isRedirectedTo(path))
     if (truncate(path.c_str(), measureRecords(old->getText(), stepsDone)) != 0)
       return makeFileError(path, "write");
   file.reset(std::fopen(path.c_str(), "ae"));

@@ -12,6 +12,7 @@
 #include "headwater/Runtime/Training/Evaluation.h"
 #include "headwater/Runtime/Training/Report.h"
 
+#include <absl/crc/crc32c.h>
 #include <absl/status/status_macros.h>
 #include <fmt/format.h>
 
@@ -28,14 +29,18 @@ using format::StateKind;
 using Clock = std::chrono::steady_clock;
 
 namespace {
-/// While it lives, a first SIGINT or SIGTERM only sets a flag. A second one
-/// gets the usual treatment.
+/// While it lives, a first SIGINT, SIGTERM or SIGHUP only sets a flag. A second
+/// one gets the usual treatment.
 class DeferredInterrupt {
 public:
   DeferredInterrupt() {
     pending = false;
-    usualInterrupt = std::signal(SIGINT, handle);
-    usualTerminate = std::signal(SIGTERM, handle);
+    for (auto &[signal, usual] : handlers) {
+      usual = std::signal(signal, handle);
+      // As under nohup.
+      if (usual == SIG_IGN)
+        std::signal(signal, usual);
+    }
   }
   DeferredInterrupt(const DeferredInterrupt &) = delete;
   ~DeferredInterrupt() { restore(); }
@@ -44,25 +49,30 @@ public:
 
 private:
   static void restore() {
-    std::signal(SIGINT, usualInterrupt);
-    std::signal(SIGTERM, usualTerminate);
+    for (auto [signal, usual] : handlers)
+      std::signal(signal, usual);
   }
-  static void handle(int) {
+  static void handle(int signal) {
     pending = true;
-    restore();
+    // A terminal that closes sends it twice: through the shell, and itself.
+    if (signal != SIGHUP)
+      restore();
   }
 
   static inline std::atomic<bool> pending;
-  static inline void (*usualInterrupt)(int);
-  static inline void (*usualTerminate)(int);
+  static inline std::pair<int, void (*)(int)> handlers[] = {
+      {SIGINT, SIG_DFL}, {SIGTERM, SIG_DFL}, {SIGHUP, SIG_DFL}};
 };
+
+using Checksums = decltype(Manifest::fixedWeights);
 
 /// One run of `train`.
 class Trainer {
 public:
   Trainer(Session &session, Dataset &dataset, std::optional<Dataset> &evalSet,
-          const TrainingOptions &options)
+          const TrainingOptions &options, Checksums fixedWeights)
       : session(session), dataset(dataset), evalSet(evalSet), options(options),
+        fixedWeights(std::move(fixedWeights)),
         batching(dataset, options.accumulate, session),
         display(/*isShown=*/isFirstRank()) {}
 
@@ -84,12 +94,14 @@ private:
   Manifest getManifest() const;
   absl::Status readStates(StateKind kind, NamedTensors &states);
   absl::Status saveIfNew();
+  absl::Status saveAndFail(const absl::Status &error);
   absl::Status restoreCheckpoint();
 
   Session &session;
   Dataset &dataset;
   std::optional<Dataset> &evalSet;
   const TrainingOptions &options;
+  Checksums fixedWeights;
   Batching batching;
   int64_t totalSteps = 0, stepsDone = 0;
   /// Where the next step's rows begin.
@@ -179,8 +191,9 @@ absl::StatusOr<StepRecord> Trainer::runStep(MicroBatches batches) {
                         options.schedule.getRate(stepsDone, totalSteps)};
   absl::StatusOr<NamedTensors> outputs = callStep(batches, record.learningRate);
   if (!outputs.ok())
-    return addContext(outputs.status(),
-                      fmt::format("{}, step {}", options.data, record.step));
+    return saveAndFail(
+        addContext(outputs.status(),
+                   fmt::format("{}, step {}", options.data, record.step)));
 
   ABSL_ASSIGN_OR_RETURN(record.loss, getScalar(*outputs, kLossOutput));
   ABSL_ASSIGN_OR_RETURN(record.gradNorm, getScalar(*outputs, kGradNormOutput));
@@ -241,7 +254,7 @@ absl::Status Trainer::runSteps() {
         std::chrono::duration<double, std::milli>(Clock::now() - start).count();
     ++stepsDone;
     position += record.rows;
-    ABSL_RETURN_IF_ERROR(evaluateIfDue(record));
+    absl::Status evaluated = evaluateIfDue(record);
 
     if (record.skipped && ++skipped <= mostSkipsReported)
       display.note(fmt::format(
@@ -249,11 +262,14 @@ absl::Status Trainer::runSteps() {
     if (options.memoryBudget && record.peakBytes > options.memoryBudget &&
         !std::exchange(isOverBudget, true))
       display.note(fmt::format(
-          "warning: step {} took {}, which is over --memory-budget; that was "
-          "planned for the file's first batch",
+          "warning: by step {} the run has taken {}, which is over "
+          "--memory-budget; that was planned for training on the file's first "
+          "batch",
           record.step, formatBytes(record.peakBytes)));
     display.show(record);
     ABSL_RETURN_IF_ERROR(log.append(record));
+    if (!evaluated.ok())
+      return saveAndFail(evaluated);
     if (stepsDone % options.checkpointEvery == 0)
       ABSL_RETURN_IF_ERROR(saveIfNew());
   }
@@ -345,7 +361,8 @@ Manifest Trainer::getManifest() const {
           .batchSize = uint64_t(batching.getStepSize()),
           .shuffle = options.shuffle,
           .ranks = uint64_t(session.getRank().size),
-          .position = position};
+          .position = position,
+          .fixedWeights = fixedWeights};
 }
 
 absl::Status Trainer::readStates(StateKind kind, NamedTensors &states) {
@@ -362,6 +379,17 @@ absl::Status Trainer::saveIfNew() {
       saveCheckpoint(session, options.checkpoint, getManifest()));
   savedStep = stepsDone;
   return absl::OkStatus();
+}
+
+/// Bad data has changed no weight, so the steps before it are worth keeping.
+/// Ranks save together, and the others do not know of the error.
+absl::Status Trainer::saveAndFail(const absl::Status &error) {
+  if (!absl::IsInvalidArgument(error) || options.checkpoint.empty() ||
+      stepsDone == 0 || session.getRank().size > 1 || !saveIfNew().ok())
+    return error;
+  return {error.code(),
+          fmt::format("{}\nnote: step {} is saved in {}", error.message(),
+                      stepsDone, options.checkpoint)};
 }
 
 absl::Status Trainer::restoreCheckpoint() {
@@ -406,6 +434,12 @@ absl::Status Trainer::restoreCheckpoint() {
                     path, batching.getEpoch(position - 1) + 1, epochs));
   session.setCallCount(saved.calls);
   ABSL_RETURN_IF_ERROR(addContext(restoreStates(session, checkpoint), path));
+  for (const auto &[name, checksum] : saved.fixedWeights)
+    if (fixedWeights.contains(name) && fixedWeights[name] != checksum)
+      return absl::FailedPreconditionError(fmt::format(
+          "{}: it was trained with another '{}', which it does not hold\nnote: "
+          "resume with the model or --weights that the run began with",
+          path, name));
   if (saved.batchSize != own.batchSize)
     display.note(
         fmt::format("warning: a step had {} rows on {} ranks, and now has {}",
@@ -482,12 +516,27 @@ static absl::StatusOr<Dataset> openData(const std::string &path,
   return dataset;
 }
 
+static absl::StatusOr<Checksums>
+sumFixedWeights(const Session &session, const WeightLoader &loadWeight) {
+  Checksums checksums;
+  for (const StateInfo &state : session.getStates()) {
+    if (state.kind != StateKind::Weight || state.updated)
+      continue;
+    ABSL_ASSIGN_OR_RETURN(Tensor weight, loadWeight(state.name));
+    std::span bytes = weight.getBytes();
+    checksums[state.name] = static_cast<uint32_t>(absl::ComputeCrc32c(
+        {reinterpret_cast<const char *>(bytes.data()), bytes.size()}));
+  }
+  return checksums;
+}
+
 /// The device's memory is free again when this returns.
 static absl::StatusOr<NamedTensors>
 runSession(ProgramBytes program, SessionOptions sessionOptions,
            const TrainingOptions &options,
            std::optional<FailedStep> &failedStep) {
   sessionOptions.seed = options.seed;
+  WeightLoader loadWeight = sessionOptions.loadWeight;
   ABSL_ASSIGN_OR_RETURN(
       auto session,
       Session::create(std::move(program), std::move(sessionOptions)));
@@ -509,7 +558,11 @@ runSession(ProgramBytes program, SessionOptions sessionOptions,
   auto dataset = openData(options.data, *session, kStepEntry, batching);
   ABSL_RETURN_IF_ERROR(session->agreeOn(dataset.status()));
 
-  Trainer trainer(*session, *dataset, evalSet, options);
+  Checksums fixedWeights;
+  if (!options.checkpoint.empty()) {
+    ABSL_ASSIGN_OR_RETURN(fixedWeights, sumFixedWeights(*session, loadWeight));
+  }
+  Trainer trainer(*session, *dataset, evalSet, options, fixedWeights);
   absl::StatusOr<NamedTensors> weights = trainer.run();
   failedStep = std::move(trainer.failedStep);
   return weights;

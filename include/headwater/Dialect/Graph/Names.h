@@ -17,9 +17,7 @@ inline constexpr llvm::StringLiteral kGradientSuffix = "_grad";
 /// to be zero.
 inline constexpr llvm::StringLiteral kUpdateAll = "graph.update_all";
 
-/// The state that scales a float16 backward pass. Zero stands for the first
-/// value.
-inline constexpr llvm::StringLiteral kLossScale = "loss.scale";
+/// What the state `kLossScale` stands for while it is zero.
 inline constexpr double kFirstLossScale = 65536;
 
 /// What `Model::addArguments` needs in order to add the same argument again.

@@ -72,6 +72,10 @@ private:
 /// Says, before a long computation, whether its result could be written.
 absl::Status checkWritable(const std::string &path);
 
+/// Fails if `output` is the same file as one of the `inputs`.
+absl::Status checkSpares(const std::string &output,
+                         std::initializer_list<std::string> inputs);
+
 /// Writes a whole file through an OutputFile.
 absl::Status writeFile(const std::string &path,
                        std::span<const std::byte> bytes);

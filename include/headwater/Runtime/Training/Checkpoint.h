@@ -13,6 +13,7 @@
 namespace headwater {
 
 class Session;
+class TensorFile;
 struct StateInfo;
 
 /// Where a run stands. It is stored as the file's metadata.
@@ -31,6 +32,8 @@ struct Manifest {
   /// The rows drawn so far, in all epochs. Without it, all steps had this
   /// batch size.
   std::optional<uint64_t> position;
+  /// A checksum of each weight that is not trained, and so not stored.
+  std::map<std::string, uint64_t> fixedWeights;
 
   bool operator==(const Manifest &) const = default;
 };
@@ -51,6 +54,9 @@ absl::Status createCheckpointFolder(const std::string &folder);
 
 /// Whether a state adds up micro-batches, and so is zero between steps.
 bool isRunningSum(const StateInfo &state);
+
+/// Whether `file` is a checkpoint, in which the tensor `name` is no weight.
+bool holdsOptimizerState(const TensorFile &file, std::string_view name);
 
 /// Every rank must call this. The new checkpoint replaces the old in one step,
 /// so that a failure keeps that one.

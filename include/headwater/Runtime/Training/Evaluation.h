@@ -18,13 +18,14 @@ public:
   absl::Status add(const NamedTensors &outputs);
   /// Every rank must call this.
   absl::Status sumOverRanks(Session &session);
-  /// NaN if there is no label.
-  float getLoss() const;
+  /// NaN if there is no label. `batch` is any that the entry takes.
+  absl::StatusOr<float> getLoss(Session &session, NamedTensors batch) const;
 
 private:
   void addMean(size_t part, double mean, double count);
 
-  /// For each part of the loss, its numerator and then its count.
+  /// What the entry "total" takes. If there is none, for each part of the loss
+  /// its numerator and then its count.
   std::vector<double> sums;
 };
 

@@ -292,7 +292,7 @@ def of_first_rank(state):
 
 
 def other_buffers_are_the_first_ranks():
-    for options in {}, dict(count=2, zero_stage=2), dict(precision="bf16"):
+    for options in {}, dict(count=2, zero_stage=2), dict(precision="bf16", zero_stage=1):
         expected, actual = train_both(DistributedDataParallel, **options)
         assert_close(actual, of_first_rank(expected), 0.05 if "precision" in options else TOLERANCE)
 

@@ -110,7 +110,7 @@ def test_accelerates_state_is_watched(traces):
     known = dict(accelerate.PartialState(cpu=True)._shared_state)
     states = [mock.patch.dict(accelerate.PartialState._shared_state, known, process_index=index) for index in (0, 1)]
     assert_follows(lambda: accelerate.PartialState().process_index, states, traces)
-    accelerate.PartialState._reset_state()
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_a_group_among_the_attributes_is_told_apart(traces):

@@ -253,6 +253,7 @@ def test_a_models_hooks_run_inside_accelerates_autocast(torch_device):
     accelerate = pytest.importorskip("accelerate")
     model, batch = regressor(), rows(4, device=torch_device)
     model.register_forward_hook(lambda _, inputs, loss: loss * 3)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     try:
         model = accelerate.Accelerator(cpu=torch_device == "cpu", mixed_precision="bf16").prepare(model)
         expected = model(**batch).item()

@@ -17,6 +17,11 @@ using namespace headwater::graph;
 
 static constexpr int64_t kAlignment = 8;
 
+static Extent align(Extent channels) {
+  return channels.isConstant() ? ceilDiv(channels, kAlignment) * kAlignment
+                               : channels;
+}
+
 /// Moves each block of `sizes` positions into the channels of one position. The
 /// result is `counts` blocks long, after `before` zeros.
 static Value stackBlocks(GraphBuilder &b, Value value, ArrayRef<int64_t> sizes,
@@ -62,8 +67,11 @@ static void stackStrides(ConvOp op) {
     taps.push_back(ceilDiv(window, stride));
     counts.push_back(shapeOf(op)[axis + 2] + taps.back() - 1);
   }
+  // Large blocks must at least halve the products with zeros.
+  bool isCheaper = isProvablyAtMost(2 * align(channels) * product(taps),
+                                    kAlignment * product(kernel.drop_front(2)));
   if (!isProvablyLess(kernel[1], kAlignment) || channels == kernel[1] ||
-      !isProvablyAtMost(channels, mostChannels))
+      !(isProvablyAtMost(channels, mostChannels) || isCheaper))
     return;
   GraphBuilder b(op);
   Shape zeros(strides.size(), 0);
@@ -71,11 +79,6 @@ static void stackStrides(ConvOp op) {
                    stackBlocks(b, op.getKernel(), strides, taps, zeros)});
   op.setStrides(Axes(strides.size(), 1));
   op.setPadsAttr(b.getAttr<ExtentsAttr>(zeros));
-}
-
-static Extent align(Extent channels) {
-  return channels.isConstant() ? ceilDiv(channels, kAlignment) * kAlignment
-                               : channels;
 }
 
 static void padChannels(Operation *op) {

@@ -74,6 +74,7 @@ NETS = {
         (2, 2, 5, 6, 7),
         lambda: [nn.Conv3d(2, 8, (1, 3, 2), (1, 2, 1), (0, 1, 1)), nn.GroupNorm(2, 8), nn.Conv3d(8, 3, 2, 2)],
     ),
+    "overlapping_patches": ((2, 1, 41, 57), lambda: [nn.Conv2d(1, 12, 16, 10), nn.Tanh(), conv(12, 4, 1)]),
     "batch_norms": (
         (5, 3, 18, 14),
         lambda: [

@@ -72,7 +72,7 @@ static std::optional<Extent> findInnerLoop(const LaneLimits &limits,
 static std::optional<Extent> findRowsOfAnyLength(plan::FusionOp fusion,
                                                  const LaneLimits &limits,
                                                  Extent count) {
-  constexpr double manyRows = 1 << 17;
+  constexpr double manyRows = 1 << 15;
   std::optional<Extent> inner = findInnerLoop(limits, count);
   if (!inner || inner->isConstant() || limits.getLanes(count) > 1 ||
       count.estimate() < manyRows * inner->estimate() ||

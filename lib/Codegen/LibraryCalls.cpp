@@ -113,6 +113,10 @@ static format::AttentionT describeAttention(Op op, Value result,
   call.value_size = operands.getExtent(shapeOf(op.getValue())[3]);
   call.scale = static_cast<float>(op.getScale());
   call.causal = op.getCausal();
+  if (std::optional<ArrayRef<Extent>> window = op.getWindow()) {
+    call.window_before = operands.getExtent(window->front());
+    call.window_after = operands.getExtent(window->back());
+  }
   call.alibi_slopes = op.getAlibiSlopes().value_or(ArrayRef<float>()).vec();
   if (std::optional<int64_t> stream = op.getDropoutStream()) {
     call.dropout_ratio = static_cast<float>(op.getDropoutRatio());

@@ -249,6 +249,13 @@ std::optional<BoundCommand> Binder::bindAttention(const Attention &op) {
                        .dropoutRatio = op.dropout_ratio(),
                        .dropoutStream = op.dropout_stream(),
                        .control = control};
+  auto getReach = [&](std::optional<uint32_t> extent, int64_t length) {
+    int64_t reach = extent ? getCount(*extent) : 0;
+    return reach < length ? reach : 0;
+  };
+  bound.windowBefore = getReach(op.window_before(), bound.queryLength);
+  if (!bound.causal)
+    bound.windowAfter = getReach(op.window_after(), bound.keyLength);
   if (bound.queryHeads == 0)
     return std::nullopt;
   check(bound.keyHeads > 0 && bound.queryHeads % bound.keyHeads == 0 &&
@@ -461,16 +468,20 @@ static CommandTiming describe(const BoundAttention &op) {
   int64_t elements = (queries * op.queryHeads + keys * op.keyHeads) * width;
   int64_t scores = queries * op.queryHeads * keys /
                    std::max<int64_t>(op.batch, 1) / (op.causal ? 2 : 1);
+  if (op.windowBefore != 0 && (op.causal || op.windowAfter != 0))
+    scores = std::min(scores, queries * op.queryHeads *
+                                  (op.windowBefore + op.windowAfter));
   // The backward pass computes the scores again, and four more products.
   int64_t products = op.isBackward() ? 2 * width + op.headSize : width;
-  return {.kind = "attention",
-          .name = fmt::format(
-              "attention {} {} batch={} heads={} queries={} keys={} size={}{}",
-              op.isBackward() ? "backward" : "forward", getName(op.dtype),
-              op.batch, op.queryHeads, op.queryLength, op.keyLength,
-              op.headSize, op.isPacked() ? " packed" : ""),
-          .bytes = elements * getWidth(op.dtype) * (op.isBackward() ? 2 : 1),
-          .flops = 2 * scores * products};
+  return {
+      .kind = "attention",
+      .name = fmt::format(
+          "attention {} {} batch={} heads={} queries={} keys={} size={}{}{}",
+          op.isBackward() ? "backward" : "forward", getName(op.dtype), op.batch,
+          op.queryHeads, op.queryLength, op.keyLength, op.headSize,
+          op.isPacked() ? " packed" : "", op.hasWindow() ? " windowed" : ""),
+      .bytes = elements * getWidth(op.dtype) * (op.isBackward() ? 2 : 1),
+      .flops = 2 * scores * products};
 }
 
 static CommandTiming describe(const BoundConvolution &op) {

@@ -240,6 +240,8 @@ void EntryVerifier::verifyAttention(const Attention &op) {
         "an attention has a bias gradient but no bias or result gradient");
   check(!op.query_starts() == !op.key_starts(),
         "an attention packs only its queries or only its keys");
+  useOptionalExtent(op.window_before());
+  useOptionalExtent(op.window_after());
   if (op.query_starts()) {
     useExtent(op.query_capacity());
     useExtent(op.key_capacity());

@@ -420,7 +420,7 @@ static void differentiateAttention(Backward &b, AttentionOp op) {
       b.grad(), op.getScaleAttr(), op.getMaskValueAttr(),
       op.getZeroEmptyRowsAttr(), op.getCausalAttr(), op.getAlibiSlopesAttr(),
       op.getDropoutRatioAttr(), op.getDropoutStreamAttr(),
-      op.getMaxLengthsAttr(), op.getUnpaddedAttr());
+      op.getMaxLengthsAttr(), op.getUnpaddedAttr(), op.getWindowAttr());
   b.add(op.getQuery(), grad.getQueryGrad());
   b.add(op.getKey(), grad.getKeyGrad());
   b.add(op.getValue(), grad.getValueGrad());

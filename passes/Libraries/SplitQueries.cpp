@@ -22,7 +22,7 @@ static int64_t countRuns(Extent queries, Extent keys) {
 static bool isPlain(AttentionGradOp op) {
   return !op.getBias() && !op.getMask() && !op.getKeep() &&
          !op.getKeyLengths() && !op.getQueryStarts() && !op.getCausal() &&
-         !op.getAlibiSlopes() && !op.getDropoutStream();
+         !op.getWindow() && !op.getAlibiSlopes() && !op.getDropoutStream();
 }
 
 void headwater::graph::splitQueries(AttentionGradOp op) {

@@ -2,6 +2,7 @@ headwater_stage(
   Decompose.cpp
   Layout.cpp
   LibraryAttention.cpp
+  MaskGuards.cpp
   MaskProbe.cpp
   MaskTerms.cpp
   Matching.cpp

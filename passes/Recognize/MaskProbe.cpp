@@ -75,6 +75,18 @@ struct Sample {
   }
 };
 
+/// The distances before and after a query from which on keys are hidden, or 0.
+struct Band {
+  int64_t before = 0, after = 0;
+
+  bool isCausal() const { return after == 1; }
+  bool isWindow() const { return before != 0 || after > 1; }
+  bool hides(int64_t query, int64_t key) const {
+    return (before != 0 && query - key >= before) ||
+           (after != 0 && key - query >= after);
+  }
+};
+
 } // namespace
 
 static Tensor makeInput(ArrayType type, Probe probe) {
@@ -139,22 +151,37 @@ static bool allRows(ArrayRef<Sample> samples, Position size,
   return true;
 }
 
-/// Whether the masks hide the future if `causal`, then perhaps some padding if
-/// `mayPad`, and nothing else.
-static bool fitsMasks(ArrayRef<Sample> masks, Position size, bool causal,
-                      bool mayPad) {
-  if (masks.empty() && !causal)
-    return true;
-  auto isVisible = [&](Position position) {
-    return llvm::all_of(
-        masks, [&](const Sample &mask) { return mask[position] == 0; });
+static bool isVisible(ArrayRef<Sample> masks, Position position) {
+  return llvm::all_of(masks,
+                      [&](const Sample &mask) { return mask[position] == 0; });
+}
+
+/// The band that the first query and the last suggest.
+static Band guessBand(ArrayRef<Sample> masks, Position size) {
+  auto findFirst = [&](int64_t query, bool shown) {
+    int64_t key = 0;
+    while (key < size[kKey] && isVisible(masks, {0, 0, query, key}) != shown)
+      ++key;
+    return key;
   };
+  int64_t start = findFirst(size[kQuery] - 1, true), end = findFirst(0, false);
+  return {start > 0 && start < size[kQuery] ? size[kQuery] - start : 0,
+          end < size[kKey] ? end : 0};
+}
+
+/// Whether the masks hide what is outside of `band`, then perhaps some padding
+/// if `mayPad`, and nothing else.
+static bool fitsMasks(ArrayRef<Sample> masks, Position size, Band band,
+                      bool mayPad) {
+  if (masks.empty())
+    return true;
   return allRows(masks, size, [&](int64_t batch, int64_t head, int64_t query) {
     bool isPadding = false;
     return llvm::all_of(llvm::seq(size[kKey]), [&](int64_t key) {
-      isPadding |= mayPad && !isVisible({batch, 0, size[kQuery] - 1, key});
-      return isVisible({batch, head, query, key}) !=
-             (isPadding || (causal && key > query));
+      int64_t nearest = std::min(key, size[kQuery] - 1);
+      isPadding |= mayPad && !isVisible(masks, {batch, 0, nearest, key});
+      return isVisible(masks, {batch, head, query, key}) !=
+             (isPadding || band.hides(query, key));
     });
   });
 }
@@ -174,7 +201,7 @@ static bool fitsAlibi(const Sample &term, Position size) {
 }
 
 /// Whether masks that fit a dense batch treat padding as padding.
-static bool fitsPadding(ArrayRef<Sample> dense, Probe probe, bool causal) {
+static bool fitsPadding(ArrayRef<Sample> dense, Probe probe, Band band) {
   probe.isPadded = true;
   SmallVector<Sample> padded;
   for (const Sample &mask : dense) {
@@ -183,7 +210,7 @@ static bool fitsPadding(ArrayRef<Sample> dense, Probe probe, bool causal) {
       return false;
     padded.push_back(*other);
   }
-  return fitsMasks(padded, probe.getSize(), causal, /*mayPad=*/true);
+  return fitsMasks(padded, probe.getSize(), band, /*mayPad=*/true);
 }
 
 static std::optional<Hypothesis> tryProbe(ArrayRef<Value> terms, Probe probe,
@@ -201,23 +228,25 @@ static std::optional<Hypothesis> tryProbe(ArrayRef<Value> terms, Probe probe,
       hypothesis.others.push_back(term);
   }
 
-  hypothesis.causal =
-      !fitsMasks(masks, size, /*causal=*/false, /*mayPad=*/false);
-  if (hypothesis.causal &&
-      !fitsMasks(masks, size, /*causal=*/true, /*mayPad=*/false))
+  Band band = guessBand(masks, size);
+  if (!fitsMasks(masks, size, band, /*mayPad=*/false) ||
+      (band.isWindow() && !mayHaveWindow(probe.scores)))
     return std::nullopt;
+  hypothesis.causal = band.isCausal();
+  hypothesis.hasWindow = band.isWindow();
   for (const Sample &mask : masks)
     hypothesis.masks.push_back(mask.term);
   auto readsInput = [&](Value term) {
     return origins.has(term, Origins::Input);
   };
   if (llvm::any_of(hypothesis.masks, readsInput) &&
-      !fitsPadding(masks, probe, hypothesis.causal))
+      !fitsPadding(masks, probe, band))
     return std::nullopt;
 
-  // cuDNN has ALiBi only with a causal mask.
+  // cuDNN has ALiBi only with a plain causal mask.
   for (const Sample &bias : biases) {
-    if (hypothesis.causal && !hypothesis.alibi && fitsAlibi(bias, size))
+    if (band.isCausal() && !band.isWindow() && !hypothesis.alibi &&
+        fitsAlibi(bias, size))
       hypothesis.alibi = bias.term;
     else
       hypothesis.others.push_back(bias.term);

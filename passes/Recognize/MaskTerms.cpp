@@ -112,7 +112,10 @@ namespace {
 /// Proves that a term is a function of one inequality in key - query.
 class OrderProof {
 public:
-  explicit OrderProof(Value term) : root(space.add(term)) {}
+  /// With `onlyQueries`, it may also depend on what is the same for all
+  /// queries.
+  OrderProof(Value term, bool onlyQueries)
+      : root(space.add(term)), onlyQueries(onlyQueries) {}
 
   bool holds() { return isFunctionOfInequality(root); }
 
@@ -125,7 +128,8 @@ private:
   bool isFunctionOfInequality(Placed placed) {
     placed = space.climb(placed);
     Operation *op = placed.value.getDefiningOp();
-    if (getSplat(placed.value))
+    if (getSplat(placed.value) ||
+        (onlyQueries && !space.hasAny(placed, root.layout[kQuery])))
       return true;
     if (!op || !op->hasTrait<Pointwise>() || ++visited > kMaxOps)
       return false;
@@ -163,11 +167,16 @@ private:
 
   IndexSpace space;
   Placed root;
+  bool onlyQueries;
   unsigned visited = 0, inequalities = 0;
 };
 
 } // namespace
 
 bool headwater::graph::dependsOnlyOnOrder(Value term) {
-  return OrderProof(term).holds();
+  return OrderProof(term, /*onlyQueries=*/false).holds();
+}
+
+bool headwater::graph::dependsOnQueryOnlyByOrder(Value term) {
+  return OrderProof(term, /*onlyQueries=*/true).holds();
 }

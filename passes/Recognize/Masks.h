@@ -20,12 +20,19 @@ llvm::SmallVector<mlir::Value> getScoreTerms(GraphBuilder &b, AttentionOp op);
 /// The slopes of ALiBi for a number of heads, which are also cuDNN's.
 llvm::SmallVector<float> getAlibiSlopes(int64_t heads);
 
+/// Whether a library takes a window over scores of this shape.
+inline bool mayHaveWindow(llvm::ArrayRef<Extent> scores) {
+  return scores[kQuery] != 1 && isProvablyAtMost(scores[kQuery], scores[kKey]);
+}
+
 /// What the terms seem to be. Only a guard can tell that they are.
 struct Hypothesis {
   /// Together, these are 0 for a visible key and hide the others: those past a
   /// length for each row of the batch, and, if `causal`, those past the query.
   llvm::SmallVector<mlir::Value> masks;
   bool causal = false;
+  /// Whether they were also seen to hide keys that are far from the query.
+  bool hasWindow = false;
   /// Null, or slopes[head] * key plus a constant for each row.
   mlir::Value alibi;
   llvm::SmallVector<mlir::Value> others;
@@ -40,6 +47,8 @@ Hypothesis probeTerms(llvm::ArrayRef<mlir::Value> terms,
 /// Whether the values of `term` at a few positions settle those at all others,
 /// for any extents: it follows from whether key - query passes one threshold.
 bool dependsOnlyOnOrder(mlir::Value term);
+/// Whether the query enters `term` only in that way.
+bool dependsOnQueryOnlyByOrder(mlir::Value term);
 
 } // namespace headwater::graph
 

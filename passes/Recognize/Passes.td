@@ -79,7 +79,7 @@ def SpecializeMasksPass : Pass<"specialize-masks", "mlir::ModuleOp"> {
         attention(q, k, v, bias, mask, keep)
           ->  assume(bias and mask are as below, for this batch)
               attention(q, k, v, rest of the bias,
-                        causal, keyLengths, alibiSlopes, dropoutStream)
+                        causal, window, keyLengths, alibiSlopes, dropoutStream)
 
     The hypothesis comes from evaluating the masks on made-up inputs, so their
     spelling does not matter. A remark says why an attention stays general.

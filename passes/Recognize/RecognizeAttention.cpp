@@ -476,7 +476,7 @@ void Matcher::rewrite() {
       mask ? b.getF64FloatAttr(scores.maskValue) : FloatAttr(), zeroEmptyRows,
       /*causal=*/false, /*alibiSlopes=*/DenseF32ArrayAttr(), dropoutRatio,
       /*dropoutStream=*/IntegerAttr(), /*maxLengths=*/ExtentsAttr(),
-      /*unpadded=*/ExtentAttr());
+      /*unpadded=*/ExtentAttr(), /*window=*/ExtentsAttr());
   Array arranged = space.arrange(b, {op.getResult(), output}, result.layout);
   result.value.replaceAllUsesWith(
       b.cast(arranged, elementTypeOf(result.value)));

@@ -1,7 +1,8 @@
 // Turns attention's masks into what a library takes, under guards.
 
 #include "Recognize/LibraryAttention.h"
-#include "Recognize/Masks.h"
+#include "Recognize/MaskGuards.h"
+#include "Upstream/Dependencies.h"
 
 #include "mlir/Pass/Pass.h"
 #include "llvm/ADT/SetVector.h"
@@ -16,96 +17,13 @@ using namespace mlir;
 using namespace headwater;
 using namespace headwater::graph;
 
-/// The sum of `terms`, with all of `scores` along the axes in `full`.
-static Array addTerms(GraphBuilder &b, ArrayRef<Value> terms,
-                      ArrayRef<Extent> scores, ArrayRef<int64_t> full) {
-  Shape shape(scores);
-  for (int64_t axis : getAxes(std::ssize(scores), full))
-    if (llvm::all_of(terms,
-                     [&](Value term) { return shapeOf(term)[axis] == 1; }))
-      shape[axis] = 1;
-  Array sum = b.broadcastTo(terms.front(), shape);
-  for (Value term : terms.drop_front())
-    sum = sum + b.broadcastTo(term, shape);
-  return sum;
-}
-
-/// A guard that every element of `condition` is true.
-static void assumeAll(Array condition, StringRef description) {
-  GraphBuilder &b = condition.getBuilder();
-  Array all = b.reduce(Reduction::Min, condition, getAxes(rankOf(condition)));
-  b.create<AssumeOp>(all, description);
-}
-
-/// Checks that `mask` is causal or not, as stated, and otherwise shows every
-/// key. With `isPadded` it may hide the last keys of each row of the batch, and
-/// the result is how many it shows, as i32[batch or 1].
-static Array guardMask(Array mask, bool causal, bool isPadded) {
-  GraphBuilder &b = mask.getBuilder();
-  ArrayRef<Extent> shape = shapeOf(mask), rows = shape.drop_back();
-  Type i32 = b.getI32Type();
-  auto countTo = [&](ArrayRef<Extent> space, int64_t axis) {
-    return b.broadcast(b.cast(b.iota(space[axis]), i32) + 1, space, axis);
-  };
-
-  // A row shows just its first n keys if n are visible and the last of them is
-  // the nth. A key that is neither visible nor hidden spoils the count.
-  Array isVisible = equal(mask, 0);
-  Array end =
-      b.reduce(Reduction::Max, where(isVisible, countTo(shape, kKey), 0), kKey);
-  Array spoils = ~(isVisible | lessOrEqual(mask, kHidden));
-  Array shown = b.cast(isVisible, i32);
-  Array count = b.sum(shown - b.cast(spoils, i32), kKey);
-
-  Array lengths;
-  Array expected = b.splatExtent(shape[kKey], typeOf(end));
-  if (isPadded) {
-    lengths = max(b.reduce(Reduction::Max, end, {kHead, kQuery}), 1);
-    expected = b.broadcast(lengths, rows, kBatch);
-  }
-  if (causal)
-    expected = min(expected, countTo(rows, kQuery));
-  Array isAtEnd = equal(end, expected);
-  constexpr StringLiteral hidden[2][2] = {
-      {"nothing", "only padding on the right"},
-      {"only the future", "only the future and padding on the right"}};
-  assumeAll(isAtEnd & equal(count, expected),
-            ("attention hides " + hidden[causal][isPadded]).str());
-  return lengths;
-}
-
-/// Checks that `term` rises with the key at ALiBi's slopes. On hidden keys it
-/// may be lower. `lengths` may be null.
-static void guardAlibi(GraphBuilder &b, Value term, ArrayRef<Extent> scores,
-                       ArrayRef<float> slopes, Array lengths) {
-  Axes full = {kHead, kKey};
-  if (lengths && shapeOf(lengths)[0] != 1)
-    full.push_back(kBatch);
-  Array actual = addTerms(b, term, scores, full);
-  ArrayRef<Extent> shape = shapeOf(actual);
-  Array key = b.iota(shape, kKey);
-  Array slope = b.constant(DenseElementsAttr::get(
-      RankedTensorType::get(std::ssize(slopes), b.getF32Type()), slopes));
-  Array rise = actual - b.broadcastTo(b.sliceAxis(actual, kKey, 0, 1), shape);
-  Array distance = b.cast(key, b.getF32Type());
-  Array error = rise - distance * b.broadcast(slope, shape, kHead);
-
-  // A few times the rounding error of the largest term.
-  Array tolerance = b.splatExtent(shape[kKey] + 100, typeOf(error)) * 2e-6;
-  Array fits = lessOrEqual(-tolerance, error);
-  if (lengths) {
-    Array ends = b.reshape(b.cast(lengths, b.getI64Type()),
-                           {shapeOf(lengths)[0], 1, 1, 1});
-    fits = fits | lessOrEqual(b.broadcastTo(ends, shape), key);
-  }
-  if (shape[kQuery] != 1)
-    fits = fits | less(b.iota(shape, kQuery), key);
-  assumeAll(fits & lessOrEqual(error, tolerance), "attention's bias is ALiBi");
-}
-
 /// Whether the probe has settled what the masks are for every call.
-static bool isProved(ArrayRef<Value> masks, ArrayRef<Extent> scores) {
-  if (masks.size() == 1 && dependsOnlyOnOrder(masks[0]))
+static bool isProved(const Hypothesis &hypothesis, ArrayRef<Extent> scores) {
+  ArrayRef<Value> masks = hypothesis.masks;
+  if (hypothesis.hasWindow)
+    return false;
+  // A threshold that the probe has not reached could be anywhere.
+  if (masks.size() == 1 && hypothesis.causal && dependsOnlyOnOrder(masks[0]))
     return true;
   // Then the probe was the real thing, unless extents or weights enter.
   SetVector<Value> sources(masks.begin(), masks.end());
@@ -120,6 +38,18 @@ static bool isProved(ArrayRef<Value> masks, ArrayRef<Extent> scores) {
   return isFixed;
 }
 
+/// Whether the masks may have a window, perhaps one wider than the probe.
+static bool suspectsWindow(const Hypothesis &hypothesis,
+                           ArrayRef<Extent> scores) {
+  if (hypothesis.alibi || !mayHaveWindow(scores))
+    return false;
+  auto varying = llvm::filter_to_vector(
+      hypothesis.masks, [](Value term) { return shapeOf(term)[kQuery] != 1; });
+  if (hypothesis.hasWindow || !hypothesis.causal)
+    return !varying.empty();
+  return varying.size() != 1 || !dependsOnQueryOnlyByOrder(varying[0]);
+}
+
 namespace {
 
 /// What stands in for a bias and a mask.
@@ -130,6 +60,7 @@ struct LibraryMasks {
   Value emptyRows;
   bool causal = false;
   DenseF32ArrayAttr alibiSlopes;
+  ExtentsAttr window;
 };
 
 } // namespace
@@ -171,19 +102,35 @@ static void clearRows(AttentionOp op, Value rows) {
   result.replaceAllUsesExcept(cleared, cleared.getDefiningOp());
 }
 
+/// The extent that a batch's `size` gives, or 0 if that is null.
+static Extent readWindow(GraphBuilder &b, Array size) {
+  if (!size)
+    return 0;
+  Extent count =
+      upstream::Dependencies(*b.getInsertionBlock()).makeCount("window");
+  b.create<ReadExtentOp>(b.cast(size, b.getI64Type()), count);
+  return count;
+}
+
 static LibraryMasks specialize(GraphBuilder &b, const Hypothesis &hypothesis,
                                Value filled, ArrayRef<Extent> scores,
                                bool zeroEmptyRows, Origins &origins) {
   LibraryMasks result;
   result.causal = hypothesis.causal;
   Array lengths;
-  if (!hypothesis.masks.empty() && !isProved(hypothesis.masks, scores)) {
+  if (!hypothesis.masks.empty() && !isProved(hypothesis, scores)) {
     Axes full = {kKey};
     if (hypothesis.causal)
       full.push_back(kQuery);
     Array mask = addTerms(b, hypothesis.masks, scores, full);
-    lengths =
-        guardMask(mask, hypothesis.causal, origins.has(mask, Origins::Input));
+    MaskSizes sizes =
+        guardMask(mask, {hypothesis.causal, origins.has(mask, Origins::Input),
+                         suspectsWindow(hypothesis, scores)});
+    lengths = sizes.lengths;
+    if (sizes.before)
+      result.window =
+          ExtentsAttr::get(b.getContext(), {readWindow(b, sizes.before),
+                                            readWindow(b, sizes.after)});
   }
   if (lengths)
     result.keyLengths = b.broadcastTo(lengths, scores[kBatch]);
@@ -246,6 +193,7 @@ public:
     op.setMaskValue(std::nullopt);
     op.setZeroEmptyRows(false);
     op.setCausal(masks->causal);
+    op.setWindowAttr(masks->window);
     op.setAlibiSlopesAttr(masks->alibiSlopes);
     if (stream)
       op.setDropoutStream(stream);
@@ -301,11 +249,15 @@ struct SpecializeMasks
     Specializer specializer(getOperation(), asBias);
     for (AttentionOp op : collect<AttentionOp>(getOperation())) {
       if (op.getCausal() || op.getKeyLengths() || op.getAlibiSlopes() ||
-          op.getQueryStarts() || (onlyHalf && !isHalf(op.getQuery())))
+          op.getWindow() || op.getQueryStarts() ||
+          (onlyHalf && !isHalf(op.getQuery())))
         continue;
       if (std::optional<StringRef> reason = specializer.rewrite(op))
         emitRemark(op.getLoc()) << "attention stays general: " << *reason;
     }
+    for (func::FuncOp function : getOperation().getOps<func::FuncOp>())
+      if (!function.isExternal())
+        guardWindows(function.front());
     eraseDeadOps(getOperation());
   }
 };

@@ -132,7 +132,7 @@ Visibility Liveness::getVisibility(AttentionOp op) {
   Visibility visibility;
   visibility.shape = {query[0], query[2], query[1], shapeOf(op.getKey())[1]};
   Value mask = op.getMask(), bias = op.getBias(), lengths = op.getKeyLengths();
-  if (op.getCausal() || lengths) {
+  if (op.getCausal() || lengths || op.getWindow()) {
     if (!mask && (!lengths || isEarly(lengths))) {
       visibility.causal = op.getCausal();
       visibility.keyLengths = lengths;

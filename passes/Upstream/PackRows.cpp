@@ -8,7 +8,7 @@
 
 #include "Liveness.h"
 
-#include "Recognize/Matching.h"
+#include "Recognize/MaskGuards.h"
 
 #include "mlir/Pass/Pass.h"
 
@@ -326,6 +326,7 @@ static void packRows(ModuleOp module, bool crossesAttention, bool bucket,
       packer.visit(op);
     packer.report(verbosity);
     eraseUnusedOps(body);
+    guardWindows(body);
   }
 }
 

@@ -50,7 +50,7 @@ def test_2000_steps_of_changing_shapes_take_no_more_memory(zoo, device):
     assert host_after <= host_before + 4 * 2**20
 
 
-@pytest.mark.parametrize("program", ["probe.hwp", "probe-version-2.hwp", "probe-version-3.hwp"])
+@pytest.mark.parametrize("program", ["probe.hwp", *(f"probe-version-{number}.hwp" for number in (2, 3, 4))])
 def test_a_stored_program_resumes_a_stored_checkpoint(headwater, program):
     """They come from `compile --arch x86-64-v2` of small_models.write_probe(), and from two steps of this run."""
     if headwater.device != "cpu":

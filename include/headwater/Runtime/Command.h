@@ -62,6 +62,8 @@ struct BoundAttention {
   DType dtype = DType::BF16, biasType = DType::BF16, biasGradType = DType::BF16;
   float scale = 1;
   bool causal = false;
+  /// These are 0 if they would hide no key.
+  int64_t windowBefore = 0, windowAfter = 0;
   std::vector<float> alibiSlopes;
   float dropoutRatio = 0;
   uint32_t dropoutStream = 0;
@@ -74,6 +76,7 @@ struct BoundAttention {
   BoundView resultGrad, queryGrad, keyGrad, valueGrad, biasGrad;
 
   bool isBackward() const { return resultGrad.address != 0; }
+  bool hasWindow() const { return windowBefore != 0 || windowAfter != 0; }
   bool isPacked() const { return queryStarts != 0; }
 };
 

@@ -21,7 +21,7 @@
 namespace headwater {
 
 /// The version of Program.fbs and of this file that the compiler writes.
-inline constexpr uint32_t kProgramVersion = 3;
+inline constexpr uint32_t kProgramVersion = 4;
 
 /// The rows in each part of a Matmul's `column_sums`.
 inline constexpr int64_t kSummedRows = 192;

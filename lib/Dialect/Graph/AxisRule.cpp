@@ -270,7 +270,8 @@ static AxisRule getAttentionRule(Op op) {
   };
   bool hasSlopes = op.getAlibiSlopes().has_value();
   AxisFactors batch = add(q[0], true);
-  AxisFactors queries = add(q[1], !isGrad && !hasSlopes && !op.getCausal());
+  AxisFactors queries =
+      add(q[1], !isGrad && !hasSlopes && !op.getCausal() && !op.getWindow());
   AxisFactors keys = add(v[1], false);
   AxisFactors keyHeads = add(v[2], !hasSlopes), heads = keyHeads;
   if (*groupSize != 1)

@@ -201,7 +201,19 @@ private:
     // An empty sequence sees one key of zeros, so that it yields no NaN.
     if (Array lengths = keyPacking.getLengths())
       keepBefore(max(lengths, 1));
-    return input;
+    std::optional<ArrayRef<Extent>> window = op.getWindow();
+    if (!window)
+      return input;
+    auto isWithin = [&](Array distance, Extent reach) {
+      Array limit = b.splatExtent(reach, typeOf(distance));
+      return equal(limit, 0) | less(distance, limit);
+    };
+    Array distance = getDistance(shape);
+    Array isNear = isWithin(-distance, window->front()) &
+                   isWithin(distance, window->back());
+    // A finite fill keeps NaN from a query whose window holds only padding.
+    constexpr double far = -1e30;
+    return where(b.broadcast(isNear, shape, {2, 3}), input, far);
   }
 
   Array getProbabilities() {

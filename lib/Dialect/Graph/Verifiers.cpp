@@ -314,6 +314,8 @@ LogicalResult AttentionOp::verify() {
   if (isPacked != static_cast<bool>(getKeyStarts()) ||
       isPacked != (getMaxLengths() && getMaxLengths()->size() == 2))
     return emitOpError("expects both starts and two maxLengths, or none");
+  if (getWindow() && getWindow()->size() != 2)
+    return emitOpError("expects a window of two extents");
   if (getMask() && !getMaskValue())
     return emitOpError("has a mask but no maskValue");
 

@@ -226,7 +226,9 @@ AttentionPlanner::getParameters(const BoundAttention &op) {
                              .valueGrad = getOperand(op, op.valueGrad),
                              .biasGrad =
                                  toOperand(op.biasGrad, op.biasGradType),
-                             .biasSizes = {biasBatch, biasHeads, biasQueries}};
+                             .biasSizes = {biasBatch, biasHeads, biasQueries},
+                             .windowBefore = op.windowBefore,
+                             .windowAfter = op.windowAfter};
 }
 
 absl::StatusOr<Step> AttentionPlanner::prepareTiled(const BoundAttention &op) {

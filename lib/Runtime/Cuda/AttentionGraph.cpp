@@ -143,6 +143,8 @@ CudnnAttention headwater::cuda::describeForCudnn(const BoundAttention &op,
   CudnnAttention graph{.scale = op.scale,
                        .dropoutRatio = op.dropoutRatio,
                        .causal = op.causal,
+                       .windowBefore = static_cast<int>(op.windowBefore),
+                       .windowAfter = static_cast<int>(op.windowAfter),
                        .alibi = !op.alibiSlopes.empty(),
                        .deterministic = deterministic && op.isBackward()};
   auto &tensors = graph.tensors;
@@ -172,6 +174,8 @@ std::string headwater::cuda::getKey(const CudnnAttention &graph) {
   std::string key =
       fmt::format("scale={} dropout={} causal={} alibi={}", graph.scale,
                   graph.dropoutRatio, graph.causal, graph.alibi);
+  if (graph.windowBefore != 0 || graph.windowAfter != 0)
+    key += fmt::format(" window={},{}", graph.windowBefore, graph.windowAfter);
   if (graph.deterministic)
     key += " deterministic";
   for (const auto &[id, tensor] : graph.tensors)

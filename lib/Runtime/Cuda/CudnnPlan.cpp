@@ -80,6 +80,10 @@ private:
     options.set_name("attention").set_attn_scale(attention.scale);
     if (attention.causal)
       options.set_causal_mask(true);
+    if (attention.windowBefore != 0)
+      options.set_diagonal_band_left_bound(attention.windowBefore);
+    if (attention.windowAfter != 0)
+      options.set_diagonal_band_right_bound(attention.windowAfter - 1);
     if (attention.alibi)
       options.set_alibi_mask(true);
     if (has(Bias))

@@ -53,6 +53,7 @@ struct CudnnAttention {
   float scale = 1;
   float dropoutRatio = 0;
   bool causal = false;
+  int windowBefore = 0, windowAfter = 0;
   bool alibi = false;
   bool deterministic = false;
 };

@@ -108,6 +108,7 @@ struct AttentionParameters {
   /// The batch, heads and queries that the bias's gradient has; 1 for an axis
   /// that it is summed over.
   int64_t biasSizes[3];
+  int64_t windowBefore, windowAfter;
 };
 
 /// The most queries, keys and elements of a head in ShortAttention.cu, and the

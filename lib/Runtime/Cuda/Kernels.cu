@@ -230,8 +230,16 @@ DEVICE bool exists(const AttentionParameters &p, bool ofKeys, Row row) {
          row.position < getRange(p.sequences, ofKeys, row.batch).length;
 }
 
+DEVICE Pair getFirstPair(const AttentionParameters &p, Row query) {
+  bool hides = p.windowBefore != 0 && query.position >= p.windowBefore;
+  return {query, hides ? query.position - p.windowBefore + 1 : 0};
+}
+
 DEVICE bool isVisible(const AttentionParameters &p, Pair pair) {
-  return exists(p, false, pair.query) &&
+  return pair.key >= getFirstPair(p, pair.query).key &&
+         (p.windowAfter == 0 ||
+          pair.key < pair.query.position + p.windowAfter) &&
+         exists(p, false, pair.query) &&
          exists(p, true, {pair.query.batch, 0, pair.key}) &&
          (!p.causal || pair.key <= pair.query.position);
 }
@@ -296,7 +304,7 @@ KERNEL attend(const AttentionParameters p) {
   if (!exists(p, false, task.row))
     return;
   float largest = -kInfinity, total = 0, sum = 0;
-  for (Pair pair = {task.row, 0}; isVisible(p, pair); ++pair.key) {
+  for (Pair pair = getFirstPair(p, task.row); isVisible(p, pair); ++pair.key) {
     float score = getScore(p, pair);
     if (score == -kInfinity)
       continue;
@@ -318,7 +326,7 @@ KERNEL computeQueryGrad(const AttentionParameters p) {
   if (!exists(p, false, task.row))
     return;
   float sum = 0;
-  for (Pair pair = {task.row, 0}; isVisible(p, pair); ++pair.key)
+  for (Pair pair = getFirstPair(p, task.row); isVisible(p, pair); ++pair.key)
     sum += getGradient(p, pair).scoreGrad *
            loadRow(p.key, locateKey(p, pair), p.headSize, task);
   storeRow(p, false, p.queryGrad, p.headSize, task, p.scale * sum);

@@ -22,7 +22,7 @@ bool ShortAttention::suits(const BoundAttention &op) {
          std::max({op.queryLength, op.keyLength, op.headSize, op.valueSize}) <=
              kShortLength &&
          op.queryHeads == op.keyHeads && !op.isPacked() && !op.keyLengths &&
-         op.alibiSlopes.empty() && op.dropoutRatio == 0 &&
+         !op.hasWindow() && op.alibiSlopes.empty() && op.dropoutRatio == 0 &&
          (!op.bias || op.biasType == op.dtype) &&
          (!op.biasGrad ||
           (heads == op.queryHeads && queries == op.queryLength));

@@ -118,7 +118,7 @@ bool TiledAttention::suits(const BoundAttention &op) const {
   return context.gpu.architecture == 90 && !context.isDeterministic &&
          beatsCudnn(op) && op.dropoutRatio <= mostDropped &&
          op.scale >= leastScale && op.scale <= mostScale &&
-         op.queryHeads == op.keyHeads &&
+         op.queryHeads == op.keyHeads && !op.hasWindow() &&
          std::max(op.headSize, op.valueSize) <= kTile && length <= longest &&
          (!op.bias || (suitsBias(op) && op.alibiSlopes.empty()));
 }

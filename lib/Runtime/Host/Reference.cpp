@@ -239,6 +239,8 @@ void ReferenceAttention::forEachQuery(Body body) {
           std::clamp<int64_t>(loadCount(op.keyLengths, batch), 0, keyCount);
     if (op.causal)
       keyCount = std::min(keyCount, position + 1);
+    if (op.windowAfter != 0)
+      keyCount = std::min(keyCount, position + op.windowAfter);
     int64_t keyHead = head / (op.queryHeads / op.keyHeads);
     body(QueryRow{logical,
                   {batch, head, queries.begin + position},
@@ -257,6 +259,8 @@ std::vector<float> ReferenceAttention::getScores(const QueryRow &row) {
     if (!op.alibiSlopes.empty())
       scores[i] += op.alibiSlopes[row.logical[1]] *
                    static_cast<float>(i - row.logical[2]);
+    if (op.windowBefore != 0 && row.logical[2] - i >= op.windowBefore)
+      scores[i] = -kInfinity;
   }
   return scores;
 }

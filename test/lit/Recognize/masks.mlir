@@ -38,11 +38,12 @@ func.func @a_causal_mask_of_positions_needs_no_guard(%x: !x) -> !x {
   return %0#0 : !x
 }
 
-// Short sequences fit the window, but not all do.
-// CHECK-LABEL: func @a_long_window_is_causal_under_a_guard
-// CHECK: graph.assume {{.*}} "attention hides only the future"
-// CHECK: graph.attention %arg0, %arg0, %arg0 {causal,
-func.func @a_long_window_is_causal_under_a_guard(%x: !x) -> !x {
+// The probe is too short to show it.
+// CHECK-LABEL: func @a_window_is_measured_in_each_batch
+// CHECK: graph.assume {{.*}} "attention hides only the future and what is outside of a window"
+// CHECK: graph.read_extent {{.*}} as <?window>
+// CHECK: graph.attention %arg0, %arg0, %arg0 {causal, {{.*}} window = {{.*}}?window, 0
+func.func @a_window_is_measured_in_each_batch(%x: !x) -> !x {
   %i = graph.iota : <i64[s]>
   %query = graph.broadcast %i [0] : <i64[s]> -> !plane
   %key = graph.broadcast %i [1] : <i64[s]> -> !plane
@@ -105,8 +106,9 @@ func.func @an_unexplained_mask_becomes_a_bounded_bias(%x: !x) -> !x {
   %i = graph.iota : <i64[s]>
   %query = graph.broadcast %i [0] : <i64[s]> -> !plane
   %key = graph.broadcast %i [1] : <i64[s]> -> !plane
-  %future = graph.less_or_equal %query, %key : !plane
-  %mask = graph.broadcast %future [2, 3] : <i1[s, s]> -> !flags
+  %bits = graph.and %query, %key : !plane
+  %subset = graph.equal %bits, %key : !plane
+  %mask = graph.broadcast %subset [2, 3] : <i1[s, s]> -> !flags
   %0:2 = graph.attention %x, %x, %x mask %mask {scale = 1.0, maskValue = -1.0e9} : (!x, !x, !x, !flags) -> (!x, !sums)
   return %0#0 : !x
 }

@@ -175,7 +175,6 @@ TEST_F(Meaning, GuardsFailForOtherMasks) {
     EXPECT_THAT(
         compare(*general, *special, 1e-5, {.size = 9, .flags = flags}),
         testing::ElementsAre("layers_share_the_guard_of_an_added_padding_mask",
-                             "a_long_window_is_causal_under_a_guard",
                              "alibi_of_counted_tokens_with_sliced_queries",
                              "a_learned_bias_stays_without_its_batch_axis",
                              "a_length_that_the_exporter_fixed_on_one_side"));

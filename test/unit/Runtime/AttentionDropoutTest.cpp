@@ -113,6 +113,8 @@ static const std::vector<Case> kDropoutCases = {
   {.name = "AlibiLengths", .size = 40, .causal = true, .alibi = true, .keyLengths = {40, 9, 25}, .dropout = 0.1, .isTiled = true},
   {.name = "BiasGrad", .size = 64, .bias = "hq", .biasGrad = true, .keyLengths = {64, 9, 25}, .dropout = 0.1, .isTiled = true},
   {.name = "Packed", .size = 64, .queryStarts = {0, 64, 128, 192}, .dropout = 0.1, .isTiled = true},
+  {.name = "Window", .size = 64, .causal = true, .before = 9, .dropout = 0.25},
+  {.name = "WindowPacked", .size = 64, .before = 9, .after = 20, .queryStarts = {0, 64, 128, 192}, .dropout = 0.1},
   {.name = "OddHeadSize", .size = 13, .dropout = 0.25, .fallback = true},
 };
 // clang-format on

@@ -13,6 +13,7 @@ struct Case {
   int64_t queries = 13, keys = 13, size = 8, valueSize = 0;
   DType dtype = DType::BF16;
   bool causal = false, alibi = false;
+  int64_t before = 0, after = 0;
   /// Query, key and value are slices of one [batch, position, 3, head, size].
   bool fused = false;
   /// Heads are outside positions, as in [batch, head, position, size].
@@ -115,6 +116,8 @@ private:
                .biasGradType = c.biasType,
                .scale = 1.5F / std::sqrt(static_cast<float>(c.size)),
                .causal = c.causal,
+               .windowBefore = c.before,
+               .windowAfter = c.after,
                .dropoutRatio = c.dropout};
     // These are not the slopes that cuDNN would choose by itself.
     for (int head = 0; c.alibi && head < c.heads; ++head)

@@ -98,6 +98,8 @@ void LibraryCalls::add(const BoundAttention &op) {
   attention.value_size = lowerExtent(op.valueSize);
   attention.scale = op.scale;
   attention.causal = op.causal;
+  attention.window_before = lowerExtent(op.windowBefore);
+  attention.window_after = lowerExtent(op.windowAfter);
   attention.alibi_slopes = op.alibiSlopes;
   attention.dropout_ratio = op.dropoutRatio;
   attention.dropout_stream = op.dropoutStream;

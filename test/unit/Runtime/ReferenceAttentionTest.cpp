@@ -119,6 +119,7 @@ INSTANTIATE_TEST_SUITE_P(
     , ReferenceAttentionTest,
     testing::Values(
         Case{.name = "CausalAlibi", .causal = true, .alibi = true},
+        Case{.name = "Window", .before = 2, .after = 2},
         Case{.name = "Grouped", .keyHeads = 1, .valueSize = 3},
         Case{.name = "Bias", .bias = "hq", .biasGrad = true},
         Case{.name = "Lengths", .keyLengths = {4, 2}},

@@ -106,7 +106,7 @@ defvar kAttentionAttributes = (ins
   DefaultValuedAttr<Graph_Double, "0.0">:$dropoutRatio,
   OptionalAttr<Graph_Int>:$dropoutStream,
   OptionalAttr<Graph_Extents>:$maxLengths,
-  OptionalAttr<Graph_Extent>:$unpadded);
+  OptionalAttr<Graph_Extent>:$unpadded, OptionalAttr<Graph_Extents>:$window);
 
 defvar kAttentionFormat = [{
   $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`keep` $keep^)?
@@ -133,6 +133,9 @@ def Graph_AttentionOp
     That general form is exact for every mask. The rest is for libraries:
 
     - `causal` hides the keys after a query's own position.
+    - `window` hides the keys that lie at least its first extent before that
+      position, or its second after it. An extent of 0 hides none. A query that
+      is left without a key has an unspecified result.
     - `keyLengths`, i32[batch], each at least 1, hides the keys from there on.
     - `alibiSlopes` adds slopes[head] * (key - query) to the scores.
     - `dropoutStream` stands in for `keep`; the library draws the mask.

@@ -1,0 +1,150 @@
+#include "Recognize/MaskGuards.h"
+
+using namespace mlir;
+using namespace headwater;
+using namespace headwater::graph;
+
+Array graph::addTerms(GraphBuilder &b, ArrayRef<Value> terms,
+                      ArrayRef<Extent> scores, ArrayRef<int64_t> full) {
+  Shape shape(scores);
+  for (int64_t axis : getAxes(std::ssize(scores), full))
+    if (llvm::all_of(terms,
+                     [&](Value term) { return shapeOf(term)[axis] == 1; }))
+      shape[axis] = 1;
+  Array sum = b.broadcastTo(terms.front(), shape);
+  for (Value term : terms.drop_front())
+    sum = sum + b.broadcastTo(term, shape);
+  return sum;
+}
+
+void graph::assumeAll(Array condition, StringRef description) {
+  GraphBuilder &b = condition.getBuilder();
+  Array all = b.reduce(Reduction::Min, condition, getAxes(rankOf(condition)));
+  b.create<AssumeOp>(all, description);
+}
+
+static std::string describe(MaskForm form) {
+  SmallVector<StringRef> hidden;
+  if (form.causal)
+    hidden.push_back("the future");
+  if (form.hasWindow)
+    hidden.push_back("what is outside of a window");
+  if (form.isPadded)
+    hidden.push_back("padding on the right");
+  return "attention hides " +
+         (hidden.empty() ? "nothing" : "only " + llvm::join(hidden, " and "));
+}
+
+MaskSizes graph::guardMask(Array mask, MaskForm form) {
+  GraphBuilder &b = mask.getBuilder();
+  ArrayRef<Extent> shape = shapeOf(mask), rows = shape.drop_back();
+  Type i32 = b.getI32Type();
+  auto countTo = [&](ArrayRef<Extent> space, int64_t axis) {
+    return b.broadcast(b.cast(b.iota(space[axis]), i32) + 1, space, axis);
+  };
+
+  // A row shows just a run of n keys if n are visible, and its ends are those
+  // of the run. A key that is neither visible nor hidden spoils the count.
+  Array isVisible = equal(mask, 0), keys = countTo(shape, kKey);
+  Array end = b.reduce(Reduction::Max, where(isVisible, keys, 0), kKey);
+  Array spoils = ~(isVisible | lessOrEqual(mask, kHidden));
+  Array shown = b.cast(isVisible, i32);
+  Array count = b.sum(shown - b.cast(spoils, i32), kKey);
+
+  MaskSizes sizes;
+  Array expected = b.splatExtent(shape[kKey], typeOf(end));
+  if (form.isPadded) {
+    sizes.lengths = max(b.reduce(Reduction::Max, end, {kHead, kQuery}), 1);
+    expected = b.broadcast(sizes.lengths, rows, kBatch);
+  }
+  Array queries = countTo(rows, kQuery);
+  if (form.causal)
+    expected = min(expected, queries);
+  if (!form.hasWindow) {
+    Array isAtEnd = equal(end, expected);
+    assumeAll(isAtEnd & equal(count, expected), describe(form));
+    return sizes;
+  }
+
+  // Any row that the window cuts short shows how far it reaches.
+  auto measure = [&](Array isCut, Array reach) {
+    Array reaches = where(less(0, end) & isCut, reach, 0);
+    return max(b.reduce(Reduction::Max, reaches, getAxes(std::ssize(rows))), 0);
+  };
+  auto spread = [&](Array scalar) { return b.broadcast(scalar, rows, {}); };
+  Array start =
+      b.reduce(Reduction::Min, where(isVisible, keys - 1, INT32_MAX), kKey);
+  sizes.before = measure(less(0, start), queries - start);
+  Array before = spread(sizes.before);
+  Array first = where(equal(before, 0), 0, max(queries - before, 0));
+  if (!form.causal) {
+    sizes.after = measure(less(end, expected), end - queries + 1);
+    Array after = spread(sizes.after);
+    expected =
+        where(equal(after, 0), expected, min(expected, queries - 1 + after));
+  }
+  Array hasEnds = equal(start, first);
+  hasEnds = hasEnds & equal(end, expected);
+  hasEnds = where(less(first, expected), hasEnds, equal(end, 0));
+  assumeAll(hasEnds & equal(count, max(expected - first, 0)), describe(form));
+  return sizes;
+}
+
+void graph::guardAlibi(GraphBuilder &b, Value term, ArrayRef<Extent> scores,
+                       ArrayRef<float> slopes, Array lengths) {
+  Axes full = {kHead, kKey};
+  if (lengths && shapeOf(lengths)[0] != 1)
+    full.push_back(kBatch);
+  Array actual = addTerms(b, term, scores, full);
+  ArrayRef<Extent> shape = shapeOf(actual);
+  Array key = b.iota(shape, kKey);
+  Array slope = b.constant(DenseElementsAttr::get(
+      RankedTensorType::get(std::ssize(slopes), b.getF32Type()), slopes));
+  Array rise = actual - b.broadcastTo(b.sliceAxis(actual, kKey, 0, 1), shape);
+  Array distance = b.cast(key, b.getF32Type());
+  Array error = rise - distance * b.broadcast(slope, shape, kHead);
+
+  // A few times the rounding error of the largest term.
+  Array tolerance = b.splatExtent(shape[kKey] + 100, typeOf(error)) * 2e-6;
+  Array fits = lessOrEqual(-tolerance, error);
+  if (lengths) {
+    Array ends = b.reshape(b.cast(lengths, b.getI64Type()),
+                           {shapeOf(lengths)[0], 1, 1, 1});
+    fits = fits | lessOrEqual(b.broadcastTo(ends, shape), key);
+  }
+  if (shape[kQuery] != 1)
+    fits = fits | less(b.iota(shape, kQuery), key);
+  assumeAll(fits & lessOrEqual(error, tolerance), "attention's bias is ALiBi");
+}
+
+void graph::guardWindows(Block &body) {
+  constexpr StringLiteral description = "every query's window holds a key";
+  // The guard reads what gives the count, and so shares its wait.
+  DenseMap<Extent, Value> counts;
+  for (Operation &op : llvm::make_early_inc_range(body)) {
+    if (auto read = dyn_cast<ReadExtentOp>(op))
+      counts[read.getCount()] = read.getValue();
+    auto attention = dyn_cast<AttentionOp>(op);
+    if (auto guard = dyn_cast<AssumeOp>(op);
+        guard && guard.getDescription() == description)
+      guard.erase();
+    if (!attention || !attention.getWindow() || !attention.getKeyLengths() ||
+        attention->use_empty())
+      continue;
+
+    GraphBuilder b(attention);
+    Array keys = b(attention.getKeyLengths());
+    Array queries =
+        b.splatExtent(shapeOf(attention.getQuery())[1], typeOf(keys));
+    if (Value starts = attention.getQueryStarts())
+      queries = b.sliceAxis(starts, 0, 1, shapeOf(keys)[0]) -
+                b.sliceAxis(starts, 0, 0, shapeOf(keys)[0]);
+    Extent reach = attention.getWindow()->front();
+    Value given = counts.lookup(reach);
+    Array before = b.broadcastTo(
+        b.cast(given ? given : b.extent(reach), elementTypeOf(keys)),
+        shapeOf(keys));
+    Array isOpen = equal(before, 0);
+    assumeAll(isOpen | less(queries - keys, before), description);
+  }
+}

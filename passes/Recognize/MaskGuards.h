@@ -1,0 +1,45 @@
+// Checks, for each batch, that attention's masks are what they were taken for.
+
+#ifndef HEADWATER_PASSES_RECOGNIZE_MASKGUARDS_H
+#define HEADWATER_PASSES_RECOGNIZE_MASKGUARDS_H
+
+#include "Recognize/Masks.h"
+
+namespace headwater::graph {
+
+/// The sum of `terms`, with all of `scores` along the axes in `full`.
+Array addTerms(GraphBuilder &b, llvm::ArrayRef<mlir::Value> terms,
+               llvm::ArrayRef<Extent> scores, llvm::ArrayRef<int64_t> full);
+
+/// A guard that every element of `condition` is true.
+void assumeAll(Array condition, llvm::StringRef description);
+
+/// What a mask hides: the future, and perhaps padding or what is far away.
+struct MaskForm {
+  bool causal, isPadded, hasWindow;
+};
+
+/// What a batch's mask shows. Each is null if its form leaves no choice.
+struct MaskSizes {
+  /// The keys before the padding, as i32[batch or 1].
+  Array lengths;
+  /// The extents of attention's `window`, as i32 scalars.
+  Array before, after;
+};
+
+/// Checks that `mask` has the form, and otherwise shows every key.
+MaskSizes guardMask(Array mask, MaskForm form);
+
+/// Checks that `term` rises with the key at ALiBi's slopes. On hidden keys it
+/// may be lower. `lengths` may be null.
+void guardAlibi(GraphBuilder &b, mlir::Value term,
+                llvm::ArrayRef<Extent> scores, llvm::ArrayRef<float> slopes,
+                Array lengths);
+
+/// Checks that no query that is computed lies so far into the padding that its
+/// window is empty. This replaces the checks from before a change of the ops.
+void guardWindows(mlir::Block &body);
+
+} // namespace headwater::graph
+
+#endif // HEADWATER_PASSES_RECOGNIZE_MASKGUARDS_H

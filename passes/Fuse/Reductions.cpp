@@ -84,7 +84,8 @@ Extent Splitter::countParts(Extent length, Extent width) const {
 }
 
 /// The same for each of several batches, which fill the machine between them.
-/// One thread can add a batch's parts, so that takes no kernel of its own.
+/// One thread can add a batch's parts, so that takes no kernel of its own. Only
+/// batches so long that there must be few of them get more parts than that.
 Extent Splitter::countParts(Extent batches, Extent length, Extent width) const {
   if (batches == 1)
     return countParts(length, width);
@@ -94,7 +95,10 @@ Extent Splitter::countParts(Extent batches, Extent length, Extent width) const {
                                      max(batches * countTiles(width), 1)),
                             1)
                       : ceilDiv(32, max(batches, 1));
-  return min(min(ceilDiv(length, getShortestPart()), kSerialLength), enough);
+  constexpr int64_t longPart = 2048;
+  int64_t most =
+      std::max(kSerialLength, length.getConstant().value_or(0) / longPart);
+  return min(min(ceilDiv(length, getShortestPart()), most), enough);
 }
 
 /// reduce(x) -> reduce(partial_reduce(x)), where all threads would otherwise

@@ -155,6 +155,7 @@ public:
 private:
   void require(Value value);
   void findDemand(Operation *op);
+  void storeNarrowPieces(ConcatOp op);
   Recipe getRecipe(Operation *op);
   bool isWorthStoring(Operation *op, const Recipe &recipe);
 
@@ -227,6 +228,23 @@ void Chooser::findDemand(Operation *op) {
   }
   demand.isShared |= hasManyUsers && demand.hasManySinks;
   demands[op] = demand;
+}
+
+/// Where a vector or a warp spans many pieces, as those of a positional
+/// encoding, it would compute all of them for each of its elements.
+void Chooser::storeNarrowPieces(ConcatOp op) {
+  constexpr int64_t manyPieces = 5, shortRow = 256;
+  auto costly = llvm::filter_to_vector(op.getInputs(), [&](Value piece) {
+    return !storage.isStored(piece) &&
+           recipes[piece.getDefiningOp()].getCost() >= kCostly;
+  });
+  if (std::ssize(costly) < manyPieces ||
+      !isProvablyAtMost(product(shapeOf(op).drop_front(op.getAxis())),
+                        shortRow))
+    return;
+  for (Value piece : costly)
+    if (Value source = skipReshapes(piece); !storage.isStored(source))
+      storage.roots.insert(source.getDefiningOp());
 }
 
 Recipe Chooser::getRecipe(Operation *op) {
@@ -315,6 +333,8 @@ Storage Chooser::run(Block &body, bool storeAll) {
     if (isFusible(&op))
       findDemand(&op);
   for (Operation &op : body) {
+    if (auto concat = dyn_cast<ConcatOp>(op))
+      storeNarrowPieces(concat);
     if (!isFusible(&op) || storage.roots.contains(&op))
       continue;
     Recipe recipe = getRecipe(&op);

@@ -116,3 +116,16 @@ def test_training_does_not_wait_for_a_costly_count(headwater):
     result = headwater.train(write_model(text, {"w": W[0, :1]}), {"x": x}, "--steps", 1)
     assert "fuse removed" in result.stderr
     assert "of the memory traffic" not in result.stderr
+
+
+def test_the_places_of_ones_need_no_count(headwater):
+    text = """model (float[n, 3] x) => (int64[2, ?] y) {
+        shape = Shape (x)
+        ones = ConstantOfShape <value = int64[1] {1}> (shape)
+        y = NonZero (ones)
+    }"""
+    inputs, expected = {"x": random_floats(2, 3)}, {"y": np.array(np.ones((2, 3)).nonzero())}
+    check_cases.compare("run", headwater.run(write_model(text), inputs), expected)
+    headwater("optimize", "model.onnx", "-o", "optimized.onnx")
+    assert "NonZero" not in {node.op_type for node in onnx.load("optimized.onnx").graph.node}
+    check_cases.compare("optimize", headwater.run("optimized.onnx", inputs), expected)

@@ -105,6 +105,11 @@ private:
     /// Whether each vector is wholly inside or wholly outside.
     bool splitsNoVector(const Index &coordinate) const;
   };
+  using Piece = std::pair<mlir::Value, Window>;
+  /// Loads a row's elements from that one of the `pieces` which holds the
+  /// `coordinate`. They are inputs, in order, and split no vector.
+  Reg loadFromPieces(llvm::ArrayRef<Piece> pieces, const Index &row,
+                     const Index &coordinate);
   /// Calls `inside` with the coordinate within the window if all lanes are in
   /// it, and otherwise `outside`.
   Reg branchOn(const Index &coordinate, const Window &window,

@@ -379,6 +379,10 @@ static unsigned getAlignment(const Place &place, unsigned lanes) {
                                      getBytes(place.elementType));
 }
 
+Value KernelBuilder::selectBuffer(Reg condition, Value onTrue, Value onFalse) {
+  return create<LLVM::SelectOp>(condition.value, onTrue, onFalse);
+}
+
 Reg KernelBuilder::load(const Place &place, unsigned lanes) {
   Type type = withLanes(getStoredType(place.elementType), lanes);
   Value stored =

@@ -115,6 +115,8 @@ public:
 
   // Memory.
   Caching caching = Caching::Usual;
+  mlir::Value selectBuffer(Reg condition, mlir::Value onTrue,
+                           mlir::Value onFalse);
   Reg load(const Place &place, unsigned lanes = 1);
   void store(const Place &place, Reg value);
   /// Of a scalar of 32 or 64 bits, or of an aligned vector of four float32.

@@ -18,9 +18,13 @@ using LLVM::LoadOp;
 /// The most registers that may wait for loads.
 static constexpr unsigned kMostWords = 64;
 
+/// Of a choice between inputs, the first stands for all.
 static Value getBuffer(LoadOp load) {
   auto address = load.getAddr().getDefiningOp<LLVM::GEPOp>();
-  return address ? address.getBase() : load.getAddr();
+  Value buffer = address ? address.getBase() : load.getAddr();
+  while (auto choice = buffer.getDefiningOp<LLVM::SelectOp>())
+    buffer = choice.getTrueValue();
+  return buffer;
 }
 
 namespace {

@@ -178,6 +178,30 @@ Reg Elements::compute(PadOp op, const Index &position) {
   return enter(enter, 0, *kept);
 }
 
+Reg Elements::loadFromPieces(ArrayRef<Piece> pieces, const Index &row,
+                             const Index &coordinate) {
+  auto getBuffer = [&](Value piece) {
+    return b.getBuffer(cast<BlockArgument>(skipReshapes(piece)).getArgNumber());
+  };
+  unsigned lanes = coordinate.lanes;
+  Value buffer = getBuffer(pieces[0].first);
+  Reg size = b.get(pieces[0].second.size);
+  Reg within = b.hoistTo(indices.getBlock(coordinate), [&] {
+    Reg at = indices.emit(coordinate), start = b.get(pieces[0].second.start);
+    for (const auto &[piece, window] : pieces.drop_front()) {
+      Reg isEarlier = at < b.get(window.start);
+      buffer = b.selectBuffer(isEarlier, buffer, getBuffer(piece));
+      start = where(isEarlier, start, b.get(window.start));
+      size = where(isEarlier, size, b.get(window.size));
+    }
+    // A thread of some other piece may come here too.
+    return smaller(larger(at - start, b.get(0)), size - lanes);
+  });
+  return b.load({buffer, elementTypeOf(pieces[0].first),
+                 indices.emit(row) * size + within, lanes},
+                lanes);
+}
+
 Reg Elements::compute(ConcatOp op, const Index &position) {
   ArrayRef<Extent> shape = shapeOf(op);
   int64_t axis = op.getAxis();
@@ -194,7 +218,6 @@ Reg Elements::compute(ConcatOp op, const Index &position) {
     if (Reg element = computeAsRoll(op, position, *coordinate))
       return element;
 
-  using Piece = std::pair<Value, Window>;
   SmallVector<Piece> pieces;
   Extent start;
   for (Value input : op.getInputs()) {
@@ -204,12 +227,28 @@ Reg Elements::compute(ConcatOp op, const Index &position) {
                       !mayStraddle && isInMostWarps(shape, axis, size)});
     start += size;
   }
+  // Among many stored pieces of a row, a GPU chooses an address, not a value.
+  auto isStored = [&](const Piece &piece) {
+    return isa<BlockArgument>(skipReshapes(piece.first)) &&
+           piece.second.size.getConstant().value_or(0) > 0;
+  };
+  constexpr int64_t manyPieces = 3;
+  SmallVector<Piece> stored;
+  std::optional<Index> row;
+  if (machine.isGpu && inner == 1 && !mayStraddle &&
+      llvm::count_if(pieces, isStored) >= manyPieces &&
+      (row = indices.remap(position, sizes, {1, 0, 0})) && row->lanes == 1) {
+    stored = llvm::filter_to_vector(pieces, isStored);
+    llvm::erase_if(pieces, isStored);
+  }
   // The loads that a GPU makes in any case must not lie in another's branch.
   if (machine.isGpu)
     std::ranges::stable_partition(
         pieces, [](const Piece &piece) { return piece.second.isInMostWarps; });
 
   auto choose = [&](auto &self, ArrayRef<Piece> left) -> Reg {
+    if (left.empty() && !stored.empty())
+      return loadFromPieces(stored, *row, *coordinate);
     if (left.empty())
       return mayStraddle ? getByLane(op, position)
                          : b.constant(int64_t{0}, elementTypeOf(op));

@@ -68,6 +68,31 @@ TEST_P(KernelTest, RollsAlongEachAxis) {
         {{{"m", 0}, {"n", 3}}, {{"m", 1}, {"n", 1}}, {{"m", 3}, {"n", 9}}});
 }
 
+TEST_P(KernelTest, StoredPiecesOfARowAreChosenByAddress) {
+  auto piece = [&](int64_t width) { return input({m, n, width}, bf16); };
+  Array flat = b.reshape(input({m * n, 32}, bf16), {m, n, 32});
+  Array wide = b.concat({-piece(16), piece(64), flat, exp(piece(8)), piece(8),
+                         piece(0), piece(32), -piece(96)},
+                        2);
+  Array odd = b.concat({piece(3), piece(1), piece(7), piece(5)}, 2);
+  check({wide, b.sum(b.cast(wide, f32), {0, 1}), b.sum(b.cast(wide, f32), 2),
+         b.transpose(wide, {0, 2, 1}), odd, b.sum(b.cast(odd, f32), {0, 1})},
+        {{{"m", 0}, {"n", 3}}, {{"m", 1}, {"n", 1}}, {{"m", 9}, {"n", 64}}});
+}
+
+TEST_P(KernelTest, ManyNarrowPiecesAreComputedOnce) {
+  Array x = input({m, 3});
+  SmallVector<Value> pieces = {x};
+  for (double scale : {1, 2, 4})
+    pieces.append({b.make<SinOp>(x * scale), b.make<CosOp>(x * scale)});
+  check({b.pad(b.cast(b.concat(pieces, 1), bf16), {m, 24}, {0, 0})},
+        {{{"m", 1}}, {{"m", 77}}});
+}
+
+TEST_P(KernelTest, FewLargeSamplesAreSummedInManyParts) {
+  check({b.sum(input({m, 70000, 4}), 1)}, {{{"m", 1}}, {{"m", 2}}});
+}
+
 TEST_P(KernelTest, PiecesOfOneArrayAreJoined) {
   Array x = input({m, 6, 10, 24});
   auto corner = [&](int64_t y, int64_t z) {

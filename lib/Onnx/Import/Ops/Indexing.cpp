@@ -178,9 +178,14 @@ static Array flatten(Array x) {
 
 static Array importNonZero(Node &n) {
   GraphBuilder &b = n.b;
-  n.keepWhole();
-  Array x = n.input(0);
-  Array flat = findTrue(n, flatten(b.cast(x, b.getI1Type())));
+  Array x = n.input(0), flat;
+  // That is how PyTorch once spelled `arange`, and still does in `as_strided`.
+  if (getSplat(x).value_or(0) != 0) {
+    flat = b.iota(typeOf(x).getNumElements());
+  } else {
+    n.keepWhole();
+    flat = findTrue(n, flatten(b.cast(x, b.getI1Type())));
+  }
   if (rankOf(x) == 0)
     return insertAxis(flat, 0);
   SmallVector<Array> coordinates(rankOf(x));

@@ -138,6 +138,16 @@ static bool isComputed(Value value) {
   return op && op->hasTrait<Pointwise>() && op->getNumOperands() > 1;
 }
 
+/// Whether `value` is computed from a concat or a pad, as the gradient of a
+/// rotary embedding is.
+static bool isRearranged(Value value) {
+  while (isa_and_present<ReshapeOp, TransposeOp, CastOp>(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return llvm::any_of(llvm::drop_begin(findTerms(value)), [](Value term) {
+    return isa_and_present<ConcatOp, PadOp>(term.getDefiningOp());
+  });
+}
+
 /// The sum over rows that `user` takes of `op`, perhaps after a cast.
 static ReduceOp getColumnSum(ConcatOp op, Operation *user) {
   if (isa<CastOp>(user) && user->hasOneUse())
@@ -168,8 +178,14 @@ static void shareTerms(ConcatOp op) {
   bool divergesInWarp = run < elementsOfWarp &&
                         llvm::all_equal(op.getInputs().getTypes()) &&
                         llvm::count_if(op.getInputs(), isComputed) > 1;
+  bool sharesTerms = divergesInWarp || llvm::all_of(op.getInputs(), isAlike);
+  // A kernel that sums columns has too few threads to hide such branches, so
+  // the sum does better to read the pieces again.
+  bool slowsSum =
+      llvm::any_of(op.getInputs(), isRearranged) &&
+      llvm::any_of(op->getUsers(), std::bind_front(getColumnSum, op));
   if (run < longRun || countOf(first).estimate() < manyElements ||
-      !(divergesInWarp || llvm::all_of(op.getInputs(), isAlike)) ||
+      !(sharesTerms || slowsSum) ||
       llvm::none_of(op->getUsers(), needsMemory) ||
       !llvm::all_of(
           op->getUsers(),
@@ -180,7 +196,7 @@ static void shareTerms(ConcatOp op) {
 
   for (Operation *user : llvm::to_vector(op->getUsers())) {
     ReduceOp sum = getColumnSum(op, user);
-    if (!sum)
+    if (!sum || !sharesTerms)
       continue;
     GraphBuilder b(op);
     auto sums = llvm::map_to_vector(op.getInputs(), [&](Value piece) -> Value {

@@ -297,6 +297,15 @@ bool Chooser::isWorthStoring(Operation *op, const Recipe &recipe) {
   auto isPad = [](auto step) { return isa<PadOp>(step.first); };
   if (demand.hasManyPads && llvm::count_if(recipe.steps, isPad) > 1)
     return true;
+  // A pool reads several elements of its input for each of its own.
+  constexpr int64_t manyTaps = 4;
+  auto isTap = [](auto step) {
+    auto slice = dyn_cast<SliceOp>(step.first);
+    return slice &&
+           llvm::any_of(slice.getSteps(), [](int64_t n) { return n > 1; });
+  };
+  if (demand.isShared && llvm::count_if(recipe.steps, isTap) > manyTaps)
+    return true;
   // A scatter reads an element at a time, so what takes many loads goes first.
   constexpr int64_t manyInputs = 6;
   if (isa_and_present<ScatterOp>(demand.sink) && op->hasTrait<Pointwise>() &&

@@ -127,9 +127,25 @@ private:
                    scales(mul.getRhs(), mul.getLhs()));
   }
 
-  /// Whether `op` takes the taps of a maximum, or chooses one of them. They
-  /// are stored, so they are rounded.
+  /// Whether `op` divides a sum of taps by a number that half precision holds.
+  bool isAverage(Operation *op) const {
+    std::optional<double> number;
+    if (isa<DivOp, MulOp>(op))
+      number = getSplat(op->getOperand(1));
+    Value sum = number ? getHalfSource(op->getOperand(0)) : Value();
+    auto add = sum ? sum.getDefiningOp<AddOp>() : AddOp();
+    auto tap = add ? add.getRhs().getDefiningOp<SliceOp>() : SliceOp();
+    return tap &&
+           llvm::any_of(tap.getSteps(),
+                        [](int64_t step) { return step > 1; }) &&
+           FloatAttr::get(half, *number).getValueAsDouble() == *number;
+  }
+
+  /// Whether `op` takes the taps of a maximum, chooses one of them, or gives an
+  /// average. They are stored, so they are rounded.
   bool isPooling(Operation *op) const {
+    if (isAverage(op))
+      return true;
     if (auto choice = dyn_cast<WhereOp>(op)) {
       Value tap = getHalfSource(choice.getOnTrue());
       return tap && tap.getDefiningOp<SliceOp>() &&

@@ -44,6 +44,10 @@ def conditioned(x, first, norm, linear):
     return F.silu(norm(first(x) + shift) * (1 + shift))
 
 
+def grown(x, norm, layer):
+    return torch.cat([x, layer(norm(x).tanh())], 1)
+
+
 def skip(x, down, up):
     return up(torch.cat([x, F.interpolate(down(x), scale_factor=2.0)], 1))
 
@@ -75,6 +79,14 @@ NETS = {
         lambda: [nn.Conv3d(2, 8, (1, 3, 2), (1, 2, 1), (0, 1, 1)), nn.GroupNorm(2, 8), nn.Conv3d(8, 3, 2, 2)],
     ),
     "overlapping_patches": ((2, 1, 41, 57), lambda: [nn.Conv2d(1, 12, 16, 10), nn.Tanh(), conv(12, 4, 1)]),
+    "dense_block": (
+        (3, 3, 16, 12),
+        lambda: [
+            *(conv(3, 32), nn.AvgPool2d(2)),
+            *(Apply(grown, nn.BatchNorm2d(width), conv(width, 16)) for width in (32, 48, 64, 80)),
+            *(nn.AvgPool2d(3, 2, 1), conv(96, 4, 1)),
+        ],
+    ),
     "batch_norms": (
         (5, 3, 18, 14),
         lambda: [

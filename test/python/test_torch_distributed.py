@@ -22,6 +22,7 @@ from torch import distributed, nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from torch_models import Net, assert_close, move, regressor, rows
 
 from headwater import Error
@@ -47,6 +48,7 @@ def launch(ranks, device, *checks):
 def test_train_step(torch_device):
     checks = steps_equal_one_on_all_batches, ranks_that_need_other_programs, a_part_of_the_ranks, steps_that_are_refused
     checks += statistics_are_averaged_and_masks_differ, other_buffers_are_the_first_ranks, a_rank_without_labels
+    checks += (updates_in_pytorch_share_what_was_written,)
     launch(3, torch_device, *checks, a_ddps_settings_count, edits_of_the_whole_state_last)
 
 
@@ -160,18 +162,23 @@ def a_rank_without_labels():
         logits = net.layers(x)
         return nn.functional.cross_entropy(logits, y) + logits.square().sum()
 
+    def recomputes(net, x, y):
+        return checkpoint(classifies, net, x.i0(), y, use_reentrant=False)
+
     x = rows(4, RANK, DEVICE)["x"]
     y = torch.full((len(x),), -100 if RANK == 1 else 1, device=DEVICE)
-    for count, kind in (1, optim.SGD), (2, optim.SGD), (1, optim.ASGD):
-        eager, model = (Net(classifies, layers=regressor().layers).to(DEVICE) for _ in range(2))
-        parallel, step = (
-            DistributedDataParallel(eager),
-            TrainStep(model, kind(model.parameters(), 0.1), accumulate=count),
-        )
+    for function, kind, options in [
+        (classifies, optim.SGD, dict(strict=True, check=True)),
+        (classifies, optim.SGD, dict(strict=True, accumulate=2)),
+        (classifies, optim.ASGD, {}),
+        (recomputes, optim.SGD, {}),
+    ]:
+        eager, model = (Net(function, layers=regressor().layers).to(DEVICE) for _ in range(2))
+        parallel, step = DistributedDataParallel(eager), TrainStep(model, kind(model.parameters(), 0.1), **options)
         parallel(x, y).backward()
         kind(eager.parameters(), 0.1).step()
-        with warnings.catch_warnings(action="ignore" if kind is optim.ASGD else "error", category=FallbackWarning):
-            for _ in range(count):
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+            for _ in range(step.accumulate):
                 step(x, y)
         assert_close(dict(model.named_parameters()), dict(eager.named_parameters()))
 
@@ -306,6 +313,27 @@ def other_buffers_are_the_first_ranks():
     torch.testing.assert_close(actual, of_first_rank(actual), rtol=0, atol=0)
     statistics = {name: tensor for name, tensor in actual.items() if "running" in name}
     assert_close(actual, of_first_rank(expected) | statistics, 1e-4)
+
+
+def updates_in_pytorch_share_what_was_written():
+    def counts(net, x, y):
+        if len(x) > 3:
+            net.seen += len(x)
+        return nn.functional.mse_loss(net.layers(x.i0() if len(x) == 2 else x) + net.table, y)
+
+    model = Net(counts, layers=regressor().layers)
+    model.register_buffer("seen", torch.tensor(0))
+    model.register_buffer("table", torch.zeros(2))
+    step = TrainStep(model.to(DEVICE), optim.ASGD(model.parameters()))
+    model.table += RANK
+    with pytest.warns(FallbackWarning, match="ASGD|i0"):
+        # The first rank alone leaves its count as it was.
+        step(rows(3 + RANK, device=DEVICE))
+        assert (model.seen.item(), model.table.tolist()) == (0, [RANK] * 2)
+        with torch.inference_mode():
+            model.table = model.table + 1
+        step(rows(2, device=DEVICE))
+        assert model.table.tolist() == [1, 1]
 
 
 def ignoring(*names):

@@ -26,6 +26,19 @@ def traces(package, monkeypatch, tmp_path):
     return made
 
 
+@pytest.fixture
+def write_module(tmp_path, monkeypatch):
+    def write(name, text, folder="site-packages"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / f"{name}.py").write_text(text)
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        # This has it forgotten after the test.
+        monkeypatch.setitem(sys.modules, name, None)
+        del sys.modules[name]
+
+    return write
+
+
 @contextlib.contextmanager
 def as_rank(rank, size):
     distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
@@ -94,15 +107,62 @@ def test_a_trace_holds_for_the_answers_that_it_got(name, traces):
     assert_follows(ask, make_states(), traces)
 
 
-def test_a_librarys_globals_are_watched(traces, tmp_path, monkeypatch):
-    (folder := tmp_path / "site-packages").mkdir()
-    (folder / "parallel_state.py").write_text("RANK = None\nSCALE = 1\ndef get_rank(): return RANK or 0")
-    monkeypatch.syspath_prepend(folder)
+def test_a_librarys_globals_are_watched(traces, write_module, monkeypatch):
+    write_module("parallel_state", "RANK = None\nSCALE = 1\ndef get_rank(): return RANK or 0")
     library = importlib.import_module("parallel_state")
     states = [mock.patch.multiple(library, **values) for values in (dict(SCALE=1), dict(RANK=1), dict(SCALE=3))]
     monkeypatch.setitem(globals(), "parallel_state", library)
     assert_follows(lambda: parallel_state.get_rank() + parallel_state.SCALE, states, traces)  # noqa: F821
-    del sys.modules["parallel_state"]
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "project"])
+def test_a_module_that_the_forward_pass_imports_is_watched(folder, traces, write_module):
+    def forward(net, x):
+        import late_settings
+        from late_settings import OFFSET
+
+        return x * late_settings.SCALE + OFFSET + late_settings.get_rank()
+
+    write_module("late_settings", "RANK, SCALE, OFFSET = 0, 1, 0\ndef get_rank(): return RANK", folder)
+    compiled, x = Module(net := Net(forward), strict=True), torch.ones(2)
+    torch.testing.assert_close(compiled(x), net(x))
+    for name in "RANK", "SCALE", "OFFSET":
+        setattr(sys.modules["late_settings"], name, 5)
+        torch.testing.assert_close(compiled(x), net(x))
+    assert len(traces) == 4
+
+
+def test_a_librarys_global_is_not_taken_for_an_attribute(traces, write_module):
+    write_module("loop", "size = 0\ndef forward(net, x): return x * x.size(0)")
+    library = importlib.import_module("loop")
+    compiled, x = Module(Net(library.forward), strict=True), torch.ones(2)
+    for library.size in range(3):
+        torch.testing.assert_close(compiled(x), x * 2)
+    assert len(traces) == 1
+
+
+def count_ranks():
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+class Replicate(torch.autograd.Function):
+    """Only its backward method knows of the other ranks, as at the entrance to a tensor-parallel layer."""
+
+    @staticmethod
+    def forward(context, x):
+        return x * 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * count_ranks()
+
+
+@pytest.mark.filterwarnings("ignore::headwater.torch.FallbackWarning")
+def test_a_backward_methods_questions_count(traces):
+    net, x = Net(lambda net, x: Replicate.apply(x).sum()), torch.ones(2, requires_grad=True)
+    Module(net, strict=True)(x)
+    with as_rank(0, 3):
+        assert torch.autograd.grad(Module(net)(x), x)[0].tolist() == [3, 3]
 
 
 def test_accelerates_state_is_watched(traces):

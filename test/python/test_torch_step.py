@@ -263,6 +263,18 @@ def test_a_models_hooks_run_inside_accelerates_autocast(torch_device):
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
+def test_a_model_may_replace_its_own_forward_method():
+    def first_call(net, x, y):
+        net.forward = net.inner.forward
+        return net.inner(x, y) * 3
+
+    eager, model = (Net(first_call, inner=regressor()) for _ in range(2))
+    step, optimizer = TrainStep(model, optim.SGD(model.parameters(), 0.1)), optim.SGD(eager.parameters(), 0.1)
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        losses = [step(**rows(3)).item() for _ in range(3)]
+    assert losses == pytest.approx([eager_step(eager, optimizer, [rows(3)])[0] for _ in range(3)], rel=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore::headwater.torch.FallbackWarning")
 @pytest.mark.parametrize("make", [optim.SGD, optim.Adagrad])
 def test_only_a_long_run_of_skipped_steps_is_reported(make, torch_device):

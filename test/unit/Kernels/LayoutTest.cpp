@@ -24,6 +24,19 @@ TEST_P(KernelTest, AGatesTwoGradientsAreStoredAndSummedTogether) {
   EXPECT_EQ(countJoins(), GetParam() == Target::Cpu ? 0U : 2U);
 }
 
+TEST_P(KernelTest, RotatedPiecesAreStoredBeforeTheyAreSummed) {
+  auto rotate = [&](int64_t heads) {
+    Array x = input({m, n, heads, 64}, bf16);
+    Array turned =
+        b.concat({b.sliceAxis(x, 3, 32, 32), -b.sliceAxis(x, 3, 0, 32)}, 3);
+    return b.reshape(turned + x, {m, n, heads * 64});
+  };
+  Array joined = b.concat({rotate(4), rotate(2), input({m, n, 128}, bf16)}, 2);
+  check({joined, b.sum(b.cast(joined, f32), {0, 1})},
+        {{{"m", 0}, {"n", 3}}, {{"m", 1}, {"n", 1}}, {{"m", 3}, {"n", 13}}});
+  EXPECT_EQ(countJoins(), GetParam() == Target::Cpu ? 0U : 1U);
+}
+
 TEST_P(KernelTest, APoolsGradientIsSummedAndStored) {
   Values results;
   for (auto [step, width] :

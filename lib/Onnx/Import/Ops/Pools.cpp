@@ -198,9 +198,15 @@ static Array importAveragePool(Node &n) {
   Array total = sumWindows(pool, widen(pool.input));
   Array size = b.extent(1);
   for (int64_t axis : llvm::seq(window.rank)) {
+    bool countsPads = n.getFlag("count_include_pad");
+    if (!n.getFlag("ceil_mode") &&
+        (countsPads || (window.before[axis] == 0 && window.after[axis] == 0))) {
+      size = size * b.extent(window.kernel[axis]);
+      continue;
+    }
     Array positions = window.getPositions(b, axis, pool.counts[axis]);
     Extent length = shapeOf(pool.input)[axis + 2];
-    Array counts = n.getFlag("count_include_pad")
+    Array counts = countsPads
                        ? less(positions, b.extent(length + window.after[axis]))
                        : isInRange(positions, length);
     size =

@@ -60,6 +60,8 @@ class Differentiable:
         #: The outputs that got a gradient last time.
         self.seeded: dict[Capture, tuple[str, ...]] = {}
         self.checked: set[Capture] = set()
+        #: What the last call ran, or None if that was PyTorch.
+        self.last_capture: Capture | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Differentiable, self.specializer.__reduce__()[1]
@@ -82,8 +84,10 @@ class Differentiable:
             run = Pass(specializer, call, self.seeded) if any(call.capture.outputs.values()) else None
             program = run.program if run else specializer.get_program(call, inference=True)
         except Unsupported as reason:
+            self.last_capture = None
             specializer.options.fall_back(reason)
         else:
+            self.last_capture = call.capture
             outputs = HeadwaterFunction.apply(run, *run.sources.values()) if run else self.infer(program, call)
             for index, name in call.capture.written_inputs.items():
                 call.tensors[index].copy_(outputs[list(call.capture.outputs).index(name)])

@@ -11,6 +11,8 @@ from ._specializer import Call
 from ._tensors import is_plain
 
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
+#: A larger buffer has a message of its own, so that no copy of them all is made.
+MAX_JOINED_BYTES = 1 << 20
 
 
 def is_statistic(name: str) -> bool:
@@ -19,14 +21,16 @@ def is_statistic(name: str) -> bool:
 
 @torch.no_grad()
 def change_together(tensors: Iterable[torch.Tensor], change: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Has a function make new elements for all tensors of one type at a time, and so with one message."""
+    """Has a function make new elements for all small tensors of one type at a time, and so with one message."""
     groups = collections.defaultdict(list)
-    for tensor in tensors:
-        groups[tensor.device, tensor.dtype].append(tensor)
+    for index, tensor in enumerate(tensors):
+        groups[index if tensor.nbytes > MAX_JOINED_BYTES else (tensor.device, tensor.dtype)].append(tensor)
     for group in groups.values():
         joined = change(torch.cat([tensor.reshape(-1) for tensor in group]))
-        for tensor, part in zip(group, joined.split([tensor.numel() for tensor in group])):
-            tensor.copy_(part.view_as(tensor))
+        # An evaluation may have left a cache that can be written only in this mode.
+        with torch.inference_mode():
+            for tensor, part in zip(group, joined.split([tensor.numel() for tensor in group])):
+                tensor.copy_(part.view_as(tensor))
 
 
 class SharedBuffers:
@@ -39,6 +43,8 @@ class SharedBuffers:
     def __init__(self, module: torch.nn.Module, ranks: Ranks, ignored: Collection[str], copies: bool) -> None:
         self._module, self._ranks, self._ignored, self._copies = module, ranks, ignored, copies
         self._names: dict[Capture, list[str]] = {}
+        #: Since the last update: the traces that have run, with None for PyTorch; and what `save` has to keep.
+        self._captures: set[Capture | None] = set()
         self._written: dict[str, torch.Tensor] = {}
 
     def _is_shared(self, name: str) -> bool:
@@ -56,10 +62,17 @@ class SharedBuffers:
         return any(buffer.is_floating_point() for buffer in self._select(call).values())
 
     def note(self, call: Call) -> None:
+        """Follows a launch of a compiled step."""
         self._written |= self._select(call)
+        self.note_pass(call.capture)
+
+    def note_pass(self, capture: Capture | None) -> None:
+        """Follows any other forward pass. One in PyTorch has no capture, and may have written any buffer."""
+        self._captures.add(capture)
 
     def save(self) -> dict[str, torch.Tensor]:
-        """What the noted calls have written."""
+        """What the noted calls have written, before a compiled update."""
+        self._captures.clear()
         return {name: buffer.clone() for name, buffer in self._written.items()}
 
     def restore(self, saved: dict[str, torch.Tensor]) -> None:
@@ -67,12 +80,17 @@ class SharedBuffers:
         for name, buffer in saved.items():
             self._written.pop(name).copy_(buffer)
 
-    def share_all(self) -> None:
-        """For a step in PyTorch, which may have written any. A cache that has another size on each rank stays so."""
-        self._written = {}
+    def share(self) -> None:
+        """For an update in PyTorch. A cache that has another size on each rank stays so."""
         buffers = {name: b for name, b in self._module.named_buffers() if self._is_shared(name) and is_plain(b)}
-        kinds = self._ranks.collect({name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()})
+        written = buffers.keys() & {name for c in self._captures for name in (c.written_buffers if c else buffers)}
+        self._captures, self._written = set(), {}
+        if self._ranks.count([bool(written)]) == [0]:
+            return
+        reports = self._ranks.collect((written, {name: (b.shape, b.dtype) for name, b in buffers.items()}))
+        written, kinds = set().union(*(names for names, _ in reports)), [kind for _, kind in reports]
         names = [name for name, kind in kinds[0].items() if all(other.get(name) == kind for other in kinds)]
+        names = [name for name in names if name in written]
         averaged = [name for name in names if is_statistic(name) and buffers[name].is_floating_point()]
         change_together((buffers[name] for name in averaged), self._average)
         change_together((buffers[name] for name in names if name not in averaged), self._take_first)

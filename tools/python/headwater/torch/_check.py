@@ -89,6 +89,8 @@ def check_against_eager(specializer: Specializer, call: Call, differentiable: Ca
     found = observe(compiled, module, call)
     with options.autocast(call.device):
         expected = observe(function, module, call)
+    # A loss over no labels is NaN, where a step on several ranks has 0.
+    expected[0] = {name: output for name, output in expected[0].items() if output.ndim or not output.isnan()}
 
     is_half = any(weight.dtype in (torch.bfloat16, torch.float16) for weight in call.fingerprint.weights.values())
     tolerance = TOLERANCES["bf16" if is_half else call.precision]

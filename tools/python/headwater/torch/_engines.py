@@ -24,6 +24,12 @@ def without_accelerate(model: torch.nn.Module, function: Callable[..., Any]) -> 
     return vars(model).get("_original_forward", function)
 
 
+def outside_accelerate(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Inside, a call of the model runs its hooks, but not that autocast. Any other model is left alone."""
+    original = vars(model).get("_original_forward")
+    return replace_forward(model, original) if original else contextlib.nullcontext()
+
+
 def find_accelerate_precision(model: torch.nn.Module) -> str | None:
     """That of the autocast."""
     if "_original_forward" not in vars(model):

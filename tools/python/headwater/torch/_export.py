@@ -85,8 +85,8 @@ class Exporter:
                         self.export(dynamic, self.run_twice)
                 if self.call.grad_enabled:
                     functions.refuse_unseen(self.codes)
-                functions.verify(device)
                 _tracing.refuse_hidden_state(self.codes)
+                self.verify(functions, device)
         except Unsupported:
             raise
         except GuardOnDataDependentSymNode as error:
@@ -94,14 +94,19 @@ class Exporter:
         except Exception as error:
             problem = f"{type(error).__name__}: {(str(error).strip() or ' ').splitlines()[0]}"
             raise Unsupported(f"what torch.export cannot trace ({problem})", find_source_of(error)) from error
-        # What a backward method reads decides whether it may be left out.
-        self.codes |= functions.codes
         files = {code.co_filename for code in self.codes}
         capture.sources = {path: stamp(path) for path in sorted(files) if not is_machinery(path)}
         capture.premises = self.inquiry.conclude(self.codes)
         capture.used_names = list_used_names(self.codes)
         capture.has_checkpoints = self.call.grad_enabled and inspect.unwrap(checkpoint).__code__ in self.codes
         return capture
+
+    def verify(self, functions: CustomFunctions, device: torch.device) -> None:
+        """What a backward method reads and asks decides whether it may be left out. Only this thread is heard."""
+        if functions.calls:
+            listening = _tracing.record_code(self.codes, self.inquiry.hear)
+            with _tracing.LOCK, torch.autograd.set_multithreading_enabled(False), listening:
+                functions.verify(device)
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         with (

@@ -54,8 +54,6 @@ class CustomFunctions:
     def __init__(self) -> None:
         self.calls: dict[str, tuple[Any, list[Callable[[Draw], Any]], str]] = {}
         self.intercepted: set[CodeType | None] = set()
-        #: Of the backward methods that were checked.
-        self.codes: set[CodeType] = set()
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -105,7 +103,6 @@ class CustomFunctions:
                 verdict = next((verdict for verdict in verdicts if verdict is not None), None)
                 if verdict and not self.agrees_widely(kind, makers):
                     verdict = False
-            self.codes |= {getattr(inspect.unwrap(kind.backward), "__code__", run_forward.__code__)}
             if verdict is None:
                 raise Unsupported(f"{kind.__name__}, whose backward cannot be checked on random numbers", source)
             if not verdict:

@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ._engines import replace_forward, without_accelerate
+from ._engines import outside_accelerate
+from ._tracing import is_tracing
 
 
 class ZeroWithoutLabels(TorchFunctionMode):
@@ -31,7 +32,7 @@ class Objective(torch.nn.Module):
         self.model, self.criterion = model, criterion
 
     def forward(self, *arguments: Any) -> torch.Tensor:
-        with replace_forward(self.model, without_accelerate(self.model, self.model.forward)):
+        with outside_accelerate(self.model):
             return self.compute(self.model, *arguments)
 
     def compute(
@@ -43,7 +44,8 @@ class Objective(torch.nn.Module):
         is_summed: bool,
     ) -> torch.Tensor:
         """If the loss `is_summed` over the ranks by the program that updates, one NaN would have all of them skip."""
-        with ZeroWithoutLabels() if is_summed else contextlib.nullcontext():
+        # In PyTorch, a mode would slow every op, and be missing when a checkpoint is recomputed.
+        with ZeroWithoutLabels() if is_summed and is_tracing() else contextlib.nullcontext():
             result = self.criterion(run(*args[:-1], **kwargs), args[-1]) if self.criterion else run(*args, **kwargs)
         if isinstance(result, Mapping | tuple | list) and not hasattr(result, "loss"):
             result = result.get("loss") if isinstance(result, Mapping) else result[0]

@@ -3,7 +3,10 @@
 A trace has the answers built in. So the questions are noted while it is made, and are put again before each use of it.
 """
 
+import contextlib
+import dis
 import importlib
+import importlib.util
 import operator
 import os
 import sys
@@ -111,25 +114,38 @@ def is_models(code: types.CodeType) -> bool:
     return not is_machinery(code.co_filename) or code.co_filename.startswith(LAYERS)
 
 
-def is_installed(namespace: dict[str, Any]) -> bool:
-    """Whether these are the globals of a library other than PyTorch. A fingerprint has the user's own."""
-    path, module = namespace.get("__file__") or "", sys.modules.get(namespace.get("__name__", ""))
-    return "-packages" + os.sep in path and not is_machinery(path) and getattr(module, "__dict__", None) is namespace
+def list_imports(steps: Sequence[dis.Instruction], package: str | None) -> Iterator[str]:
+    """The modules that these instructions import, each with its outermost package."""
+    for level, step in zip(steps, steps[2:]):
+        if step.opname == "IMPORT_NAME":
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                yield from (name, name.partition(".")[0])
 
 
-def list_globals(frame: types.FrameType) -> Iterator[Question]:
-    """The libraries' variables that a function names, in its own module or as attributes of another."""
-    names, pending, seen = frame.f_code.co_names, [frame.f_globals], {id(frame.f_globals)}
-    while pending:
-        namespace = pending.pop()
-        for name in filter(namespace.__contains__, names):
-            value = namespace[name]
-            if isinstance(value, types.ModuleType):
-                if id(vars(value)) not in seen:
-                    seen.add(id(vars(value)))
-                    pending.append(vars(value))
-            elif not callable(value) and not name.startswith("__") and is_installed(namespace):
-                yield ask_global, namespace["__name__"], name
+class Reader:
+    """A function that has run, and the variables of modules that it may have read."""
+
+    def __init__(self, frame: types.FrameType) -> None:
+        steps = [step for step in dis.get_instructions(frame.f_code) if step.opname != "EXTENDED_ARG"]
+        self._namespace, self._names = frame.f_globals, frame.f_code.co_names
+        self._globals = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+        self.imports = list(list_imports(steps, frame.f_globals.get("__package__")))
+
+    def list_variables(self) -> Iterator[tuple[dict[str, Any], str]]:
+        """Its own globals, and the attributes that it names of each module that it imports or reaches."""
+        pending = [(self._namespace, self._globals), (sys.modules, self.imports)]
+        seen: set[int] = set()
+        while pending:
+            namespace, names = pending.pop()
+            for name in filter(namespace.__contains__, names):
+                value = namespace[name]
+                if not isinstance(value, types.ModuleType):
+                    if not callable(value) and not name.startswith("__"):
+                        yield namespace, name
+                elif id(value) not in seen:
+                    seen.add(id(value))
+                    pending.append((vars(value), list(self._names)))
 
 
 class Inquiry:
@@ -138,10 +154,25 @@ class Inquiry:
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._answers: dict[Question, Any] = {}
+        #: The functions that have import statements, and what those name.
+        self._importers: list[Reader] = []
+        self._imported: set[str] = set()
 
     def _note(self, *question: Any) -> None:
         if question not in self._answers:
             self._answers[question] = answer(question)
+
+    def _is_watched(self, namespace: dict[str, Any]) -> bool:
+        """A fingerprint has the user's own modules, unless only an import inside a function leads to them."""
+        path, name = namespace.get("__file__"), namespace.get("__name__", "")
+        if not path or is_machinery(path) or getattr(sys.modules.get(name), "__dict__", None) is not namespace:
+            return False
+        return "-packages" + os.sep in path or name.partition(".")[0] in self._imported
+
+    def _note_variables(self, reader: Reader) -> None:
+        for namespace, name in reader.list_variables():
+            if self._is_watched(namespace):
+                self._note(ask_global, namespace["__name__"], name)
 
     def hear(self, frame: types.FrameType) -> bool:
         """Takes a function that is starting. Returns whether its later calls matter too."""
@@ -160,13 +191,18 @@ class Inquiry:
             return True
         if module == "accelerate.state" and code.co_name == "__init__":
             self._note(ask_accelerate)
-        if not is_machinery(code.co_filename) and not module.startswith(SOLVERS):
-            for question in list_globals(frame):
-                self._note(*question)
+        if not is_machinery(code.co_filename) and not module.startswith(SOLVERS) and code.co_name != "<module>":
+            if (reader := Reader(frame)).imports:
+                self._importers.append(reader)
+                self._imported.update(reader.imports)
+            self._note_variables(reader)
         return False
 
     def conclude(self, codes: Collection[types.CodeType]) -> Premises:
         """What has changed since it was asked is a library's own note, as of a warning that it has given."""
+        # A module may not have been loaded yet when the function that imports it began.
+        for reader in self._importers:
+            self._note_variables(reader)
         questions = [question for question, old in self._answers.items() if answer(question) == old]
         # A function in C cannot be heard, so these go by their names.
         names = {name for code in codes if not is_machinery(code.co_filename) for name in code.co_names}

@@ -48,7 +48,7 @@ class TrainStep:
 
     The parameters and the optimizer's state are updated where they lie, so both are saved and loaded as usual, and
     changes to the optimizer's groups count from the next step. No `.grad` is set. A step whose gradient is not finite
-    changes nothing. Nor, unless it accumulates, does one whose loss is not.
+    changes nothing. Nor does one on a single batch whose loss is not.
 
     Once torch.distributed is initialized, all ranks create the step and call it together. As under DDP, they start from
     the first one's weights, and the gradient is the mean of theirs. So is the loss that is returned.
@@ -180,7 +180,7 @@ class TrainStep:
                 if self._budget:
                     self._budget.review(program, call, lambda: self._compile(call, is_whole))
             else:
-                loss = self._run_with_autograd(arguments, is_whole, updates)
+                loss, is_whole = self._run_with_autograd(arguments, is_plain, updates), False
         if is_whole or not self._ranks:
             return loss
         return self._ranks.sum(loss.clone()) if averages else loss * self._ranks.size
@@ -287,7 +287,8 @@ class TrainStep:
             self._skips.note(was_taken)
         return loss
 
-    def _run_with_autograd(self, arguments: Sequence[Any], is_whole: bool, updates: bool) -> torch.Tensor:
+    def _run_with_autograd(self, arguments: Sequence[Any], heeds_loss: bool, updates: bool) -> torch.Tensor:
+        """Returns this rank's share of the loss. Unless it `heeds_loss`, only the gradients can have it skip."""
         optimizer, device = unwrap(self.optimizer), find_device(self.model)
         has_masters = isinstance(optimizer, FP16Optimizer)
         is_scaled = self._options.get_precision(device) == "fp16" and not has_masters
@@ -304,16 +305,18 @@ class TrainStep:
                 total.zero_()
         if self._parallel and self._parallel.find_extra():
             with self._options.autocast(device), self._parallel.running(updates) as wrapper:
-                loss = self._objective.compute(wrapper, *arguments)
+                loss, capture = self._objective.compute(wrapper, *arguments), None
         else:
-            loss = self._compiled(*arguments)
+            loss, capture = self._compiled(*arguments), self._compiled.last_capture
+        if self._buffers:
+            self._buffers.note_pass(capture)
         # DDP takes the mean of the ranks' gradients, where a step takes the sum of their shares.
         is_reduced = self._parallel and self._parallel.find_own_reduction()
         root = loss * self._ranks.size if self._ranks and is_reduced else loss
         with torch.autocast(device.type, enabled=False):
             optimizer.backward(root) if has_masters else scaler.scale(root).backward()
         self._summed, self._has_eager_gradients = {}, not updates
-        loss = self._ranks.sum(loss.detach().clone()) if self._ranks and is_whole else loss.detach()
+        loss = loss.detach()
         if updates:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             for weight in weights:
@@ -324,13 +327,14 @@ class TrainStep:
                 originals = {master: weight for weight, master in optimizer.masters.items()} if has_masters else {}
                 self._ranks.sum_gradients(originals.get(weight, weight) for weight in weights)
             if self._buffers and not is_reduced:
-                self._buffers.share_all()
+                self._buffers.share()
             join_shards(optimizer)
             scaler.unscale_(optimizer)
             limit = self.clip_norm or float("inf")
             self.grad_norm = optimizer.clip_master_grads(limit) if has_masters else clip_gradients(weights, limit)
-            was_taken = (loss + self.grad_norm if is_whole else self.grad_norm).isfinite()
-            if is_scaled or has_masters or was_taken:
+            skips_by_itself = is_scaled or has_masters
+            was_taken = (loss + self.grad_norm if heeds_loss and not skips_by_itself else self.grad_norm).isfinite()
+            if skips_by_itself or was_taken:
                 scaler.step(optimizer)
                 scaler.update()
             optimizer.zero_grad()

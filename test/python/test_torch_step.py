@@ -164,6 +164,20 @@ def test_a_budget_follows_a_batch_with_more_labels():
     assert len(caught) == 1
 
 
+def test_a_budget_that_is_set_later_leaves_one_program():
+    model = regressor()
+    step = TrainStep(model, optim.SGD(model.parameters(), 0.1), strict=True)
+    for count in 1, 3:
+        step(rows(count))
+    programs = []
+    for count in 5, 4:
+        step.memory_budget = "10MiB"
+        step(rows(count))
+        programs.append(list(step._programs))
+    assert len(programs[0]) == 1
+    assert programs[1] == programs[0]
+
+
 def test_a_fallback_says_that_it_keeps_no_budget():
     model = regressor()
     with pytest.warns(FallbackWarning, match="Adagrad|the memory budget is ignored") as caught:

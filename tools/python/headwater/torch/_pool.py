@@ -35,8 +35,8 @@ class Member(NamedTuple):
 
 
 class ProgramPool:
-    def __init__(self, ranks: Ranks | None, capacity: int) -> None:
-        self._ranks, self._capacity = ranks, capacity
+    def __init__(self, ranks: Ranks | None) -> None:
+        self._ranks, self.capacity = ranks, 1
         self._members: list[Member] = []
 
     def __iter__(self) -> Iterator[Program]:
@@ -70,8 +70,9 @@ class ProgramPool:
         return [count == ranks.size for count in votes]
 
     def _add(self, binary: Binary, device: torch.device) -> Member:
-        if len(self._members) == self._capacity and isinstance(oldest := self._members.pop(0).program, Program):
-            oldest.close()
+        while len(self._members) >= self.capacity:
+            if isinstance(oldest := self._members.pop(0).program, Program):
+                oldest.close()
         self._members.append(Member(binary, device, self._open(binary, device)))
         return self._members[-1]
 

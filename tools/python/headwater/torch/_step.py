@@ -116,9 +116,9 @@ class TrainStep:
         self._summed: dict[str, torch.Tensor] = {}
         self._has_eager_gradients = False
         self._scaler: torch.amp.GradScaler | None = None
+        self._programs = ProgramPool(self._ranks)
+        self._budget: Budget | None = None
         self.memory_budget = memory_budget
-        # Each has an arena of its own, and a budget has room for one.
-        self._programs = ProgramPool(self._ranks, MAX_CAPTURES if memory_budget is None else 1)
         #: Where the sums that are sharded begin.
         self._starts: dict[str, int] = {}
         #: What decided the last binary, and what the last program was bound to.
@@ -196,7 +196,10 @@ class TrainStep:
 
     @memory_budget.setter
     def memory_budget(self, limit: int | str | None) -> None:
-        self._budget = None if limit is None else Budget(limit)
+        if limit != self.memory_budget:
+            self._budget = None if limit is None else Budget(limit)
+        # Each has an arena of its own, and a budget has room for one.
+        self._programs.capacity = MAX_CAPTURES if limit is None else 1
 
     @property
     def loss_scale(self) -> float:

@@ -88,6 +88,18 @@ def test_working_copies_follow_the_weights(precision, torch_device):
         assert step(batch["x"], batch["y"]).item() == pytest.approx(expected, rel=0.02)
 
 
+def test_a_buffer_may_come_from_inference_mode(torch_device):
+    eager = Net(lambda net, x, y: net.inner(x + net.table, y), inner=regressor()).to(torch_device)
+    model, batch = copy.deepcopy(eager), rows(3, device=torch_device)
+    step = TrainStep(model, optim.SGD(model.parameters(), 0.1), strict=True)
+    with torch.inference_mode():
+        for each in eager, model:
+            each.register_buffer("table", torch.ones(4, device=torch_device))
+    for _ in range(2):
+        expected = eager_step(eager, optim.SGD(eager.parameters(), 0.1), [batch])
+        assert [step(batch).item()] == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.sweep
 def test_an_accumulation_can_end_in_pytorch(torch_device):
     eager, batches = regressor().to(torch_device), [rows(count, device=torch_device) for count in (4, 1)]

@@ -97,7 +97,7 @@ class Program:
         #: For each state, the caller's elements and those that the runtime uses; and the states where these differ.
         self._bound: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._copied: list[str] = []
-        self._versions: list[int] = []
+        self._versions: list[object] = []
         #: How many forward passes it has made, and the versions of its buffers at the first.
         self.passes = 0
         self.first_versions: dict[str, int] = {}
@@ -144,8 +144,12 @@ class Program:
             self.bind({name: weights[name] for name in self.weight_names})
             self._weights = weights
 
-    def _list_versions(self) -> list[int]:
-        return [self._weights[name]._version for name in self.weight_names]
+    def _list_versions(self) -> list[object]:
+        try:
+            return [self._weights[name]._version for name in self.weight_names]
+        except RuntimeError:
+            # A tensor that was made in inference mode has none, and so always counts as written.
+            return [object()]
 
     def refresh_if_written(self) -> None:
         """Renews the working copies if anything but this program has written a weight."""

@@ -173,7 +173,8 @@ class Specializer:
         if family.failure:
             raise family.failure.with_traceback(None)
         if self._attempts == MAX_CAPTURES:
-            raise Unsupported(f"a model whose attributes, constant arguments or shapes need over {MAX_CAPTURES} traces")
+            causes = "attributes, constant arguments, shapes or questions about its process"
+            raise Unsupported(f"a model whose {causes} need over {MAX_CAPTURES} traces")
         self._attempts += 1
         self._families[fingerprint.digest, arguments.signature] = family
         try:

@@ -3,8 +3,6 @@
 
 #include "ModelWriter.h"
 
-#include "headwater/Runtime/IO/File.h"
-
 #include "llvm/Support/LEB128.h"
 #include "llvm/Support/MathExtras.h"
 #include "llvm/Support/Path.h"
@@ -122,9 +120,9 @@ static void unpackAll(onnx::GraphProto &root) {
   }
 }
 
-static absl::Status writeText(onnx::ModelProto &model,
-                              std::span<const Initializer> initializers,
-                              const std::string &path) {
+static absl::Status addText(OutputFiles &files, onnx::ModelProto &model,
+                            std::span<const Initializer> initializers,
+                            const std::string &path) {
   for (const Initializer &initializer : initializers)
     embed(*model.mutable_graph(), initializer);
   unpackAll(*model.mutable_graph());
@@ -139,7 +137,7 @@ static absl::Status writeText(onnx::ModelProto &model,
     return refuse(path, "ONNX's text format cannot hold this model; write a "
                         ".onnx file instead\n" +
                             status.ErrorMessage().substr(0, 400));
-  return writeFile(path, text);
+  return files.add(path, std::as_bytes(std::span(text)));
 }
 
 //===----------------------------------------------------------------------===//
@@ -211,33 +209,38 @@ static absl::Status writeExternal(onnx::GraphProto &graph,
   return absl::OkStatus();
 }
 
-absl::Status headwater::writeModel(onnx::ModelProto model,
-                                   std::span<const Initializer> initializers,
-                                   const std::string &path, uint64_t maxBytes) {
+absl::Status headwater::addModel(OutputFiles &files, onnx::ModelProto model,
+                                 std::span<const Initializer> initializers,
+                                 const std::string &path, uint64_t maxBytes) {
   // The graph's own frame grows with it, by a few bytes at most.
   constexpr uint64_t slack = 16;
   bool fits =
       model.ByteSizeLong() + getFramedSize(initializers) + slack <= maxBytes;
   if (llvm::sys::path::extension(path) == ".onnxtxt")
-    return fits ? writeText(model, initializers, path)
+    return fits ? addText(files, model, initializers, path)
                 : refuse(path, "the model is too large for text; write a "
                                ".onnx file instead");
 
-  ABSL_ASSIGN_OR_RETURN(OutputFile file, OutputFile::create(path));
-  if (fits) {
-    ABSL_RETURN_IF_ERROR(writeBinary(model, initializers, file));
-    return file.commit();
-  }
+  ABSL_ASSIGN_OR_RETURN(OutputFile * file, files.add(path));
+  if (fits)
+    return writeBinary(model, initializers, *file);
 
   std::string dataPath = path + ".data";
-  ABSL_ASSIGN_OR_RETURN(OutputFile data, OutputFile::create(dataPath));
+  ABSL_ASSIGN_OR_RETURN(OutputFile * data, files.add(dataPath));
   ABSL_RETURN_IF_ERROR(writeExternal(*model.mutable_graph(), initializers,
                                      llvm::sys::path::filename(dataPath),
-                                     data));
+                                     *data));
   if (model.ByteSizeLong() > maxBytes)
     return refuse(path, "the graph is too large for an ONNX file, even "
                         "without its weights");
-  ABSL_RETURN_IF_ERROR(writeBinary(model, {}, file));
-  ABSL_RETURN_IF_ERROR(data.commit());
-  return file.commit();
+  return writeBinary(model, {}, *file);
+}
+
+absl::Status headwater::writeModel(onnx::ModelProto model,
+                                   std::span<const Initializer> initializers,
+                                   const std::string &path, uint64_t maxBytes) {
+  OutputFiles files;
+  ABSL_RETURN_IF_ERROR(
+      addModel(files, std::move(model), initializers, path, maxBytes));
+  return files.commit();
 }

@@ -3,6 +3,7 @@
 #ifndef HEADWATER_LIB_ONNX_MODELWRITER_H
 #define HEADWATER_LIB_ONNX_MODELWRITER_H
 
+#include "headwater/Runtime/IO/File.h"
 #include "headwater/Runtime/Tensor.h"
 
 #include <absl/status/status.h>
@@ -42,6 +43,11 @@ absl::Status writeModel(onnx::ModelProto model,
                         std::span<const Initializer> initializers,
                         const std::string &path,
                         uint64_t maxBytes = kMaxProtoBytes);
+/// The same, but the files appear only once `files` are committed.
+absl::Status addModel(OutputFiles &files, onnx::ModelProto model,
+                      std::span<const Initializer> initializers,
+                      const std::string &path,
+                      uint64_t maxBytes = kMaxProtoBytes);
 
 } // namespace headwater
 

@@ -220,3 +220,20 @@ def test_a_folder_without_an_evaluation_model_gives_standard_onnx(headwater):
     Path("artifacts/eval_model.onnx").unlink()
     train(headwater, "artifacts", IMAGES)
     assert np.isfinite(check_cases.session(onnx.load("trained.onnx")).run(["loss"], IMAGES)[0])
+
+
+@pytest.mark.parametrize("command", ["grad", "train"])
+def test_a_folder_is_replaced_whole_or_not_at_all(headwater, command):
+    headwater("grad", write_regressor(), "--format", "ort", "-o", "old")
+    headwater("grad", write_network(), *HEAD, "--format", "ort", "-o", "new")
+    np.savez("data.npz", **IMAGES)
+    Path("old/eval_model.onnx").unlink()
+    Path("old/eval_model.onnx").symlink_to("/dev/full")
+
+    def read():
+        return {path: path.read_bytes() for path in Path("old").iterdir() if not path.is_symlink()}
+
+    before = read()
+    source = ["model.onnx", *HEAD, "--format", "ort"] if command == "grad" else ["new", "--data", "data.npz"]
+    headwater.refuses(command, *source, "-o", "old", saying=["eval_model.onnx", "No space left"])
+    assert read() == before

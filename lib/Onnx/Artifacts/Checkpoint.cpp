@@ -158,8 +158,9 @@ CheckpointWriter::finish(const Checkpoint<Initializer> &checkpoint) {
       std::span(builder.GetBufferPointer(), builder.GetSize()));
 }
 
-absl::Status ort::writeCheckpoint(const Checkpoint<Initializer> &checkpoint,
-                                  const std::string &path) {
+absl::Status ort::addCheckpoint(OutputFiles &files,
+                                const Checkpoint<Initializer> &checkpoint,
+                                const std::string &path) {
   constexpr size_t bytesPerTable = 128;
   size_t tables = bytesPerTable, elements = 0;
   for (const Initializer &weight :
@@ -167,18 +168,12 @@ absl::Status ort::writeCheckpoint(const Checkpoint<Initializer> &checkpoint,
     tables += bytesPerTable + 8 * weight.header.ByteSizeLong();
     elements += weight.size;
   }
-  std::optional<OutputFile> data;
+  ABSL_ASSIGN_OR_RETURN(OutputFile * file, files.add(path));
+  OutputFile *data = nullptr;
   if (tables + elements > kMaxInlineBytes) {
-    ABSL_ASSIGN_OR_RETURN(OutputFile file,
-                          OutputFile::create(path + kDataSuffix));
-    data.emplace(std::move(file));
+    ABSL_ASSIGN_OR_RETURN(data, files.add(path + kDataSuffix));
   }
-  ABSL_ASSIGN_OR_RETURN(OutputFile file, OutputFile::create(path));
-  CheckpointWriter writer(tables + (data ? 0 : elements),
-                          data ? &*data : nullptr);
+  CheckpointWriter writer(tables + (data ? 0 : elements), data);
   ABSL_ASSIGN_OR_RETURN(auto bytes, writer.finish(checkpoint));
-  ABSL_RETURN_IF_ERROR(file.write(bytes));
-  if (data)
-    ABSL_RETURN_IF_ERROR(data->commit());
-  return file.commit();
+  return file->write(bytes);
 }

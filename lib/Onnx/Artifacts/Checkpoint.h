@@ -24,8 +24,9 @@ absl::StatusOr<Checkpoint<onnx::TensorProto>>
 readCheckpoint(const std::string &path);
 
 /// Weights that a FlatBuffer cannot hold go to `path`.data.
-absl::Status writeCheckpoint(const Checkpoint<Initializer> &checkpoint,
-                             const std::string &path);
+absl::Status addCheckpoint(OutputFiles &files,
+                           const Checkpoint<Initializer> &checkpoint,
+                           const std::string &path);
 
 } // namespace headwater::ort
 

@@ -1,7 +1,5 @@
 #include "Folder.h"
 
-#include "headwater/Runtime/IO/File.h"
-
 #include <absl/status/status_macros.h>
 #include <fmt/ranges.h>
 
@@ -84,7 +82,8 @@ absl::Status ort::makeFolder(const std::string &path) {
   return absl::OkStatus();
 }
 
-absl::Status ort::copyModels(const Folder &source, const std::string &path) {
+absl::Status ort::copyModels(OutputFiles &files, const Folder &source,
+                             const std::string &path) {
   ABSL_RETURN_IF_ERROR(makeFolder(path));
   // The names stay, since a model refers to its external data by name.
   for (const std::string &model :
@@ -94,7 +93,7 @@ absl::Status ort::copyModels(const Folder &source, const std::string &path) {
         continue;
       ABSL_ASSIGN_OR_RETURN(MappedFile mapped, MappedFile::open(file));
       ABSL_RETURN_IF_ERROR(
-          writeFile(path / file.filename(), mapped.getBytes()));
+          files.add(path / file.filename(), mapped.getBytes()));
     }
   }
   return absl::OkStatus();

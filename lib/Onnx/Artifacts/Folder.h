@@ -4,6 +4,7 @@
 #define HEADWATER_LIB_ONNX_ARTIFACTS_FOLDER_H
 
 #include "headwater/Onnx/Artifacts.h"
+#include "headwater/Runtime/IO/File.h"
 
 #include <onnx/onnx_pb.h>
 
@@ -33,7 +34,8 @@ struct Folder {
 absl::Status makeFolder(const std::string &path);
 
 /// Makes the folder `path`, and copies the models of `source` into it.
-absl::Status copyModels(const Folder &source, const std::string &path);
+absl::Status copyModels(OutputFiles &files, const Folder &source,
+                        const std::string &path);
 
 onnx::ModelProto buildOptimizerModel(const OptimizerSettings &settings);
 

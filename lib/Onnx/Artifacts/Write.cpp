@@ -158,15 +158,17 @@ static absl::Status write(ExportedModel training, ExportedModel evaluation,
                           const Checkpoint<Initializer> &checkpoint,
                           const OptimizerSettings &settings,
                           const std::string &path) {
-  Folder files = Folder::name(path);
+  Folder names = Folder::name(path);
   ABSL_RETURN_IF_ERROR(makeFolder(path));
-  ABSL_RETURN_IF_ERROR(writeCheckpoint(checkpoint, files.checkpoint));
+  OutputFiles files;
+  ABSL_RETURN_IF_ERROR(addCheckpoint(files, checkpoint, names.checkpoint));
   ABSL_RETURN_IF_ERROR(
-      writeModel(buildOptimizerModel(settings), {}, files.optimizer));
-  ABSL_RETURN_IF_ERROR(writeModel(std::move(evaluation.proto),
-                                  evaluation.weights, files.evaluation));
-  return writeModel(std::move(training.proto), training.weights,
-                    files.training);
+      addModel(files, buildOptimizerModel(settings), {}, names.optimizer));
+  ABSL_RETURN_IF_ERROR(addModel(files, std::move(evaluation.proto),
+                                evaluation.weights, names.evaluation));
+  ABSL_RETURN_IF_ERROR(addModel(files, std::move(training.proto),
+                                training.weights, names.training));
+  return files.commit();
 }
 
 LogicalResult headwater::exportArtifacts(ModuleOp training, ModuleOp evaluation,

@@ -167,11 +167,13 @@ static absl::Status writeArtifacts(const ModelFile &file,
         role != file.getRoles().end())
       (role->second == Role::Parameter ? checkpoint.trained : checkpoint.frozen)
           .push_back(weight);
-  ABSL_ASSIGN_OR_RETURN(ort::Folder files, ort::Folder::find(source));
-  ABSL_RETURN_IF_ERROR(ort::copyModels(files, output));
-  return ort::writeCheckpoint(
-      checkpoint,
-      (output + "/" + llvm::sys::path::filename(files.checkpoint)).str());
+  ABSL_ASSIGN_OR_RETURN(ort::Folder names, ort::Folder::find(source));
+  OutputFiles files;
+  ABSL_RETURN_IF_ERROR(ort::copyModels(files, names, output));
+  ABSL_RETURN_IF_ERROR(ort::addCheckpoint(
+      files, checkpoint,
+      (output + "/" + llvm::sys::path::filename(names.checkpoint)).str()));
+  return files.commit();
 }
 
 static bool writesFolder(StringRef path, StringRef output) {

@@ -139,17 +139,42 @@ absl::Status OutputFile::write(std::span<const std::byte> bytes) {
   return absl::OkStatus();
 }
 
-absl::Status OutputFile::commit() {
-  if (temporary.empty())
+absl::Status OutputFile::flush() {
+  if (temporary.empty() || descriptor < 0)
     return absl::OkStatus();
   std::string self = fmt::format("{}/{}", kOpenFiles, descriptor);
   if (fdatasync(descriptor) != 0 ||
       (isNameless && linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary.c_str(),
                             AT_SYMLINK_FOLLOW) != 0) ||
-      close(std::exchange(descriptor, -1)) != 0 ||
-      rename(temporary.c_str(), destination.c_str()) != 0)
+      close(std::exchange(descriptor, -1)) != 0)
+    return makeFileError(path, "write");
+  return absl::OkStatus();
+}
+
+absl::Status OutputFile::commit() {
+  ABSL_RETURN_IF_ERROR(flush());
+  if (!temporary.empty() && rename(temporary.c_str(), destination.c_str()) != 0)
     return makeFileError(path, "write");
   temporary.clear();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<OutputFile *> OutputFiles::add(const std::string &path) {
+  ABSL_ASSIGN_OR_RETURN(OutputFile file, OutputFile::create(path));
+  return &files.emplace_back(std::move(file));
+}
+
+absl::Status OutputFiles::add(const std::string &path,
+                              std::span<const std::byte> bytes) {
+  ABSL_ASSIGN_OR_RETURN(OutputFile * file, add(path));
+  return file->write(bytes);
+}
+
+absl::Status OutputFiles::commit() {
+  for (OutputFile &file : files)
+    ABSL_RETURN_IF_ERROR(file.flush());
+  for (; !files.empty(); files.pop_back())
+    ABSL_RETURN_IF_ERROR(files.back().commit());
   return absl::OkStatus();
 }
 

@@ -7,6 +7,7 @@
 #include <absl/status/statusor.h>
 
 #include <cstddef>
+#include <deque>
 #include <memory>
 #include <span>
 #include <string>
@@ -58,7 +59,11 @@ public:
   absl::Status commit();
 
 private:
+  friend class OutputFiles;
   OutputFile() = default;
+
+  /// All of `commit` that needs room on the disk.
+  absl::Status flush();
 
   std::string path;
   /// Where `path` leads, if it is a link.
@@ -67,6 +72,20 @@ private:
   int descriptor = -1;
   /// Whether the file gets even its temporary name only on `commit`.
   bool isNameless = false;
+};
+
+/// Files that belong together. None takes its name until all are on the disk.
+class OutputFiles {
+public:
+  /// The file lives as long as this does.
+  absl::StatusOr<OutputFile *> add(const std::string &path);
+  absl::Status add(const std::string &path, std::span<const std::byte> bytes);
+
+  /// Names the files, the last one first.
+  absl::Status commit();
+
+private:
+  std::deque<OutputFile> files;
 };
 
 /// Says, before a long computation, whether its result could be written.

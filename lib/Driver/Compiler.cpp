@@ -20,8 +20,9 @@ using namespace headwater::graph;
 /// Turns MLIR's diagnostics into messages about the user's file and nodes.
 class Compiler::Diagnostics : public ScopedDiagnosticHandler {
 public:
-  Diagnostics(MLIRContext &context, std::string path)
-      : ScopedDiagnosticHandler(&context), path(std::move(path)) {
+  Diagnostics(MLIRContext &context, std::string path, bool isQuiet)
+      : ScopedDiagnosticHandler(&context), path(std::move(path)),
+        isQuiet(isQuiet) {
     setHandler([this](Diagnostic &diagnostic) { handle(diagnostic); });
   }
 
@@ -45,7 +46,7 @@ private:
     if (diagnostic.getSeverity() == DiagnosticSeverity::Error)
       errors.push_back(StringRef(text).contains(path) ? text
                                                       : path + ": " + text);
-    else if (said.insert(text).second)
+    else if (!isQuiet && said.insert(text).second)
       fmt::println(stderr, "{}: {}",
                    diagnostic.getSeverity() == DiagnosticSeverity::Warning
                        ? "warning"
@@ -54,6 +55,7 @@ private:
   }
 
   std::string path;
+  bool isQuiet;
   SmallVector<std::string> errors;
   /// A second variant would repeat the first one's warnings.
   llvm::StringSet<> said;
@@ -61,7 +63,8 @@ private:
 
 Compiler::Compiler(std::string path, CompilerOptions options)
     : path(std::move(path)), options(std::move(options)),
-      diagnostics(std::make_unique<Diagnostics>(context, this->path)) {
+      diagnostics(std::make_unique<Diagnostics>(context, this->path,
+                                                this->options.isQuiet)) {
   [[maybe_unused]] static bool isRegistered = (registerPasses(), true);
   DialectRegistry registry;
   registerDialects(registry);
@@ -150,7 +153,6 @@ Compiler::transform(Job job, const PipelineOptions &pipeline,
 absl::Status Compiler::addEvaluation(ModuleOp module,
                                      PipelineOptions pipeline) {
   pipeline.accumulate = pipeline.remarks = false;
-  pipeline.memoryBudget = 0;
   pipeline.zeroStage.reset();
 
   Module lowered = evaluated->clone();

@@ -206,3 +206,10 @@ def test_merge_refuses_a_weight_that_overflows_its_type(headwater):
     model = write_model("half (float16[2] x) => (float16[2] y) { y = Mul (x, w) }", {"w": np.ones(2, np.float16)})
     np.savez("weights.npz", w=np.float32([1, 1e6]))
     headwater.refuses("merge", model, "weights.npz", "-o", "out.onnx", saying=["'w' is float16, which cannot hold"])
+
+
+@pytest.mark.parametrize("flag", ["--checkpoint", "--log", "--eval-data"])
+def test_an_empty_path_gets_a_warning(headwater, regressor, flag):
+    command = ["train", regressor, "--data", "data.npz", "-o", "out.onnx"]
+    assert "warning" not in headwater(*command).stderr
+    assert f"warning: {flag} is ignored" in headwater(*command, flag, "").stderr

@@ -93,7 +93,10 @@ def test_fewer_ranks_go_on_from_the_same_row(headwater):
     assert "a step had 6 rows on 3 ranks, and now has 4" in messages
     assert [record["rows"] for record in read_log()] == [6, 6, 4, 4]
 
-    next(Path("saved").glob("shard-*-1.safetensors")).unlink()
+    first, second = sorted(Path("saved").glob("shard-*"))
+    shutil.copy(first, second)
+    on_ranks(headwater, 2).refuses(*runner, "--epochs", 2, saying=[f"{second}: it was saved as {first.name}"])
+    second.unlink()
     on_ranks(headwater, 2).refuses(*runner, "--epochs", 2, saying=["needs the shards of all 2 ranks"])
 
 

@@ -124,6 +124,7 @@ headwater::getTrainingOptions(const Flags &flags) {
   ABSL_ASSIGN_OR_RETURN(CompilerOptions options, getDeviceOptions(flags));
   PipelineOptions &pipeline = options.pipeline;
   options.takeNotes = !flags.isQuiet;
+  options.isQuiet = flags.isQuiet;
   ABSL_RETURN_IF_ERROR(chooseOptimizer(flags, pipeline));
   pipeline.ranks = flags.ranks;
   if (flags.training.zeroStage || flags.ranks > 1)

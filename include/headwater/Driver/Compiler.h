@@ -29,6 +29,8 @@ struct CompilerOptions {
   WeightSharing sharing;
   bool forceDropout = false;
   bool takeNotes = false;
+  /// Whether to keep warnings and remarks back, as all ranks but one do.
+  bool isQuiet = false;
 };
 
 /// Errors come back as statuses that name the model's file. Warnings and

@@ -25,6 +25,8 @@ static constexpr const char *kShuffleKey = "shuffle";
 static constexpr const char *kRanksKey = "ranks";
 static constexpr const char *kPositionKey = "position";
 static constexpr const char *kShardsKey = "shards";
+/// In a shard: the name that it was saved under.
+static constexpr const char *kShardNameKey = "name";
 /// Before the name of a weight that is not trained.
 static constexpr std::string_view kChecksumPrefix = "crc32c.";
 static constexpr std::pair<const char *, uint64_t Manifest::*> kNumbers[] = {
@@ -153,7 +155,8 @@ absl::Status headwater::saveCheckpoint(Session &session,
     tag = static_cast<uint64_t>(drawn);
     metadata[kShardsKey] = fmt::to_string(tag);
     shard = fs::path(folder) / getShardName(tag, rank);
-    status = session.agreeOn(writeStates(session, sharded, shard, {}));
+    status = session.agreeOn(writeStates(session, sharded, shard,
+                                         {{kShardNameKey, shard.filename()}}));
     if (std::error_code ignored; !status.ok())
       fs::remove(shard, ignored);
   }
@@ -187,6 +190,16 @@ static absl::StatusOr<uint64_t> readNumber(const TensorFile &file,
       fmt::format("{}: not a checkpoint, or a damaged one: its manifest has no "
                   "number '{}'",
                   file.getPath(), key));
+}
+
+static absl::StatusOr<NamedTensors> readShard(const fs::path &path) {
+  ABSL_ASSIGN_OR_RETURN(auto file, TensorFile::open(path));
+  // Older shards do not say.
+  if (auto saved = file->getMetadata().find(kShardNameKey);
+      saved != file->getMetadata().end() && saved->second != path.filename())
+    return absl::DataLossError(
+        fmt::format("{}: it was saved as {}", path.string(), saved->second));
+  return readTensors(path);
 }
 
 absl::StatusOr<Checkpoint> headwater::readCheckpoint(const std::string &path) {
@@ -229,7 +242,7 @@ absl::StatusOr<Checkpoint> headwater::readCheckpoint(const std::string &path) {
   ABSL_ASSIGN_OR_RETURN(uint64_t tag, readNumber(*file, kShardsKey));
   for (uint64_t rank = 0; rank < checkpoint.manifest.ranks; ++rank) {
     auto shard =
-        readTensors(fs::path(path).replace_filename(getShardName(tag, rank)));
+        readShard(fs::path(path).replace_filename(getShardName(tag, rank)));
     if (!shard.ok())
       return absl::DataLossError(fmt::format(
           "{}\nnote: {} needs the shards of all {} ranks beside it",

@@ -5,11 +5,11 @@
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <csignal>
 #include <cstring>
-#include <iostream>
 
 #include <unistd.h>
 
@@ -142,9 +142,22 @@ static void exitOnSignal(int signal) {
 }
 
 static int fail(std::string_view message) {
+  // In one write, since ranks may fail at the same time.
   if (!message.empty())
-    std::cerr << "error: " << message << '\n';
+    fmt::println(stderr, "error: {}", message);
   return kFailed;
+}
+
+/// An empty path turns its flag off, but is more often an unset variable.
+static void warnOfEmptyPaths(const CLI::App &command) {
+  for (const CLI::Option *option : command.get_options())
+    if (std::string type = option->get_type_name();
+        (type == "FILE" || type == "DIR") && !option->get_required() &&
+        std::ranges::count(option->results(), "") != 0)
+      fmt::println(stderr, "warning: {} is ignored, since its path is empty",
+                   option->get_name());
+  std::ranges::for_each(command.get_subcommands(),
+                        [](const CLI::App *sub) { warnOfEmptyPaths(*sub); });
 }
 
 int headwater::runTool(CLI::App &app, int argc, char **argv,
@@ -157,6 +170,7 @@ int headwater::runTool(CLI::App &app, int argc, char **argv,
 
   try {
     app.parse(argc, argv);
+    warnOfEmptyPaths(app);
     if (absl::Status status = body(); !status.ok())
       return fail(status.message());
   } catch (const CLI::ParseError &error) {

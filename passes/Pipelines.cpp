@@ -408,7 +408,13 @@ void headwater::buildEvaluationPipeline(OpPassManager &manager,
   stages.add("simplify");
   stages.upstream();
   stages.precision();
-  stages.lower();
+  // How much of a budget the step's states take is not known here. But chunks
+  // cost an evaluation next to nothing, and it has nothing to recompute.
+  PipelineOptions tight = options, ample = options;
+  tight.memoryBudget = options.memoryBudget ? 1 : 0;
+  ample.memoryBudget = 0;
+  Stages(manager, tight).chunkLoss();
+  Stages(manager, ample).lower();
 }
 
 void headwater::buildGradientPipeline(OpPassManager &manager,

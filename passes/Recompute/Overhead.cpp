@@ -31,9 +31,22 @@ static int64_t estimateWorkspace(AttentionGradOp op, const Example &example) {
   return example.evaluate(bytes);
 }
 
+/// The bytes that fill the channels of a float32 copy up to whole vectors.
+static int64_t measurePadding(Value image, int64_t groups,
+                              const Example &example) {
+  constexpr int64_t lanes = 16;
+  ArrayRef<Extent> shape = shapeOf(image);
+  int64_t channels = example.evaluate(shape.back());
+  // With one channel in each, it is the groups that fill a vector.
+  int64_t runs = channels == groups ? 1 : groups;
+  int64_t padded = runs * llvm::alignTo(channels / runs, lanes);
+  return 4 * (padded - channels) * example.evaluate(product(shape.drop_back()));
+}
+
 /// A CPU may work on float32 copies: of the arrays of a product in half
 /// precision, and of those of any convolution. Winograd's transforms of a 3x3
-/// kernel and of a chunk of the images can be larger than that.
+/// kernel and of a chunk of the images can be larger than that. For a kernel's
+/// gradient, oneDNN may pad the channels.
 static int64_t estimateHostWorkspace(func::FuncOp function,
                                      const Example &example) {
   auto measure = [&](ValueRange arrays) {
@@ -49,7 +62,11 @@ static int64_t estimateHostWorkspace(func::FuncOp function,
           std::max(most, measure({op.getLhs(), op.getRhs(), op.getResult()}));
   for (auto op : function.getOps<plan::ConvolutionOp>()) {
     int64_t copies = measure(op->getOperands()) + measure(op->getResults());
-    most = std::max(most, copies + std::min(3 * copies, 24 * kMiB));
+    int64_t padding = 0;
+    if (op.getPart() == "kernel")
+      for (Value image : op->getOperands())
+        padding += measurePadding(image, op.getGroups(), example);
+    most = std::max(most, copies + padding + std::min(3 * copies, 24 * kMiB));
   }
   return most;
 }

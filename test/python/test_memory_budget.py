@@ -85,6 +85,17 @@ def test_large_logits_are_made_in_chunks(headwater, device):
     assert_same_training(run, free)
 
 
+def test_evaluation_keeps_the_budget(headwater, device):
+    rows, classes = 8001, 8192 if device == "cuda" else 2048
+    model, flags = write_blocks(layers=1, classes=classes), [*SGD, *write_data(rows, classes)]
+    least = find_least(headwater, *flags)
+    flags += ["--eval-data", "data.npz", "--eval-every", 1]
+    free = headwater.train(model, "data.npz", *flags)
+    run = headwater.train(model, "data.npz", *flags, "--memory-budget", f"{least}MiB")
+    assert run.log[-1]["peak_bytes"] <= least * MIB
+    assert run.column("eval_loss") == pytest.approx(free.column("eval_loss"), rel=1e-5)
+
+
 def test_a_chunked_program_takes_batches_of_any_size(headwater):
     model, flags = write_blocks(layers=1, classes=256), write_data(7001, 256)
     budget = ["--data", "data.npz", *flags, "--memory-budget", f"{find_least(headwater, *SGD, *flags)}MiB"]
@@ -123,6 +134,22 @@ def test_the_budget_covers_the_libraries_workspace(headwater, device, width, pre
     np.savez("data.npz", x=random_floats(8, width, 32, 32), labels=np.zeros((8, 32, 32), np.int64))
     least = find_least(headwater, *flags)
     run = headwater.train(model, "data.npz", *flags, "--memory-budget", f"{least}MiB")
+    assert run.log[-1]["peak_bytes"] <= least * MIB
+
+
+@pytest.mark.parametrize(("channels", "groups", "size"), [(1, 1, 11), (3, 3, 11), (3, 1, 9), (6, 2, 3), (20, 1, 5)])
+def test_the_budget_covers_the_padding_of_few_channels(headwater, channels, groups, size):
+    text = f"""filters (float[n, {channels}, h, w] x) => (float loss) {{
+        maps = Conv <group = {groups}> (x, first)
+        active = Tanh (maps)
+        y = Conv <group = {groups}> (active, second)
+        loss = ReduceL2 <keepdims = 0> (y)
+    }}"""
+    kernel = random_floats(channels, channels // groups, size, size)
+    model = write_model(text, {"first": kernel, "second": -kernel})
+    np.savez("data.npz", x=random_floats(24 // channels, channels, 256, 256))
+    least = find_least(headwater, *SGD)
+    run = headwater.train(model, "data.npz", *SGD, "--memory-budget", f"{least}MiB")
     assert run.log[-1]["peak_bytes"] <= least * MIB
 
 

@@ -2,6 +2,8 @@
 
 #include "StateStore.h"
 
+#include "headwater/Runtime/IO/Convert.h"
+
 #include <absl/status/status_macros.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -65,6 +67,11 @@ absl::StatusOr<Tensor> StateStore::load(const State &state) {
     return absl::InvalidArgumentError(
         fmt::format("weight '{}' is missing", text(state.name())));
   ABSL_ASSIGN_OR_RETURN(Tensor value, loadWeight(text(state.name())));
+  // That is how an .npz file holds such a weight.
+  if (describe(state).dtype == DType::BF16 && value.getDType() == DType::F32) {
+    ABSL_ASSIGN_OR_RETURN(
+        value, convertTensor(value, DType::BF16, text(state.name())));
+  }
   ABSL_RETURN_IF_ERROR(checkType(describe(state), value));
   return value;
 }

@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 from programs import assert_identical
 from safetensors.numpy import load_file, save_file
-from small_models import write_probe
+from small_models import random_floats, write_model, write_probe
 
 TYPES = [np.dtype(code).name for code in "?bhilBHILefd"]
 
@@ -78,3 +78,25 @@ def test_sizes_in_a_safetensors_header_must_be_integers(headwater, shape, end):
     Path("data.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
     command = ["run", write_probe(), "--inputs", "data.safetensors", "-o", "out.npz"]
     headwater.refuses(*command, saying=["data.safetensors", "header is damaged"])
+
+
+def test_bfloat16_weights_come_back_from_an_npz(headwater):
+    text = """scaled (float[n, 4] x) => (float loss) {
+        wide = Cast <to = 1> (frozen)
+        scales = Mul (wide, w)
+        y = Mul (x, scales)
+        loss = ReduceMean <keepdims = 0> (y)
+    }"""
+    model = write_model(text, {"frozen": random_floats(4).astype(ml_dtypes.bfloat16), "w": random_floats(4)})
+    np.savez("data.npz", x=random_floats(8, 4))
+    headwater("compile", model, "--freeze", "frozen", "-o", "step.hwp")
+    run = ["headwater-run", "step.hwp", "--data", "data.npz", "--lr", 0.1]
+    results = []
+    for saved in "first.safetensors", "first.npz":
+        headwater(*run, "-o", saved)
+        headwater(*run, "--weights", saved, "-o", "second.npz")
+        results.append(dict(np.load("second.npz")))
+    assert_identical(*results)
+
+    np.savez("finer.npz", frozen=random_floats(4), w=random_floats(4))
+    headwater.refuses(*run, "--weights", "finer.npz", "-o", "out.npz", saying=["'frozen'", "cannot hold"])

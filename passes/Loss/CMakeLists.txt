@@ -1,5 +1,6 @@
 headwater_stage(
   AddAdapters.cpp
+  BatchFlow.cpp
   LossTerms.cpp
   SelectLoss.cpp
   ShareCounts.cpp

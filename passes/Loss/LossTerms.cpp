@@ -7,38 +7,6 @@ using namespace headwater::graph;
 /// How many ops before a loss or its sum are looked at.
 static constexpr unsigned kMaxDepth = 12;
 
-LossTerms::LossTerms(Model model) : b(model.getReturn()) {
-  for (BlockArgument argument : llvm::reverse(model.getArguments())) {
-    if (getRole(argument) == Role::Parameter)
-      trained.insert(argument);
-    if (getRole(argument) != Role::Input ||
-        !isa<ArrayType>(argument.getType()) || rankOf(argument) == 0)
-      continue;
-    batched.insert(argument);
-    // Beside a batch of any size, an input of fixed size is a table.
-    if (Extent length = shapeOf(argument)[0];
-        rows.isConstant() || !length.isConstant())
-      rows = length;
-  }
-  for (Operation &op : model.getBody()) {
-    bool mentionsRows = false;
-    walkExtents(&op,
-                [&](Extent extent) { mentionsRows |= dependsOnBatch(extent); });
-    for (DenseSet<Value> *set : {&trained, &batched})
-      if ((set == &batched && mentionsRows) ||
-          llvm::any_of(op.getOperands(),
-                       [&](Value v) { return set->count(v); }))
-        set->insert_range(op.getResults());
-  }
-}
-
-/// Any count is taken to, such as that of the rows that a mask picks.
-bool LossTerms::dependsOnBatch(Extent extent) const {
-  bool depends = hasCount(extent);
-  extent.walkSymbols([&](Extent symbol) { depends |= symbol == rows; });
-  return depends;
-}
-
 /// What `value` is a copy of, perhaps in another shape or type.
 static Value skipCopies(Value value) {
   while (isa_and_present<CastOp, ReshapeOp>(value.getDefiningOp()))
@@ -46,27 +14,33 @@ static Value skipCopies(Value value) {
   return value;
 }
 
+/// The one number that fills `value`, or null.
+static Value findScalar(Value value) {
+  while (typeOf(value).getNumElements() != 1) {
+    if (!isa_and_present<BroadcastOp, ReshapeOp>(value.getDefiningOp()))
+      return {};
+    value = value.getDefiningOp()->getOperand(0);
+  }
+  return value;
+}
+
+/// It may be taken an axis at a time.
 bool LossTerms::isSumOverRows(Value value) const {
-  auto sum = skipCopies(value).getDefiningOp<ReduceOp>();
-  if (!sum || sum.getKind() != Reduction::Sum || !batched.contains(sum))
-    return false;
-  return llvm::any_of(sum.getAxes(), [&](int64_t axis) {
-    Extent length = shapeOf(sum.getInput())[axis];
-    return dependsOnBatch(length) ||
-           (rows.isConstant() && axis == 0 && exactDiv(length, rows));
-  });
+  value = skipCopies(value);
+  auto sum = value.getDefiningOp<ReduceOp>();
+  return flow.isSumOverRows(value) || (sum && sum.getKind() == Reduction::Sum &&
+                                       isSumOverRows(sum.getInput()));
 }
 
 /// Whether the elements of `value` come from means over the batch, rather than
 /// from its rows.
 bool LossTerms::isMadeOfMeans(Value value, unsigned depth) const {
   Operation *op = value.getDefiningOp();
-  if (!op || depth == kMaxDepth || !batched.contains(value) ||
-      !(op->hasTrait<Pointwise>() || isa<ReshapeOp, TransposeOp, ReduceOp>(op)))
+  if (!op || depth == kMaxDepth || !flow.isPooled(value))
     return false;
   if (auto mean = dyn_cast<DivOp>(op);
       mean && isSumOverRows(mean.getLhs()) &&
-      (rows.isConstant() || batched.contains(mean.getRhs())))
+      (getRows().isConstant() || flow.isBatched(mean.getRhs())))
     return true;
   return llvm::any_of(op->getOperands(), [&](Value operand) {
     return isMadeOfMeans(operand, depth + 1);
@@ -75,21 +49,21 @@ bool LossTerms::isMadeOfMeans(Value value, unsigned depth) const {
 
 /// Whether `value` is a number of rows or a sum of weights.
 bool LossTerms::isCount(Value value) const {
-  return !trained.contains(value) &&
-         (skipCopies(value).getDefiningOp<ExtentOp>() ? batched.contains(value)
+  return !flow.isTrained(value) &&
+         (skipCopies(value).getDefiningOp<ExtentOp>() ? flow.isBatched(value)
                                                       : isSumOverRows(value));
 }
 
 /// Models clamp a count, add a little to it, or divide it by another.
 bool LossTerms::isMadeOfCounts(Value divisor, unsigned depth) const {
   Operation *op = divisor.getDefiningOp();
-  if (!op || depth == kMaxDepth || isFixed(divisor))
+  if (!op || depth == kMaxDepth || flow.isFixed(divisor))
     return false;
   if (isCount(divisor))
     return true;
   return (op->hasTrait<Pointwise>() || isa<ReshapeOp>(op)) &&
          llvm::all_of(op->getOperands(), [&](Value operand) {
-           return isFixed(operand) || isMadeOfCounts(operand, depth + 1);
+           return flow.isFixed(operand) || isMadeOfCounts(operand, depth + 1);
          });
 }
 
@@ -99,7 +73,7 @@ Value LossTerms::getWhole(Value divisor, GetTotal getTotal) {
                      shapeOf(divisor));
   Operation *op = divisor.getDefiningOp();
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
-    return isFixed(operand) ? operand : getWhole(operand, getTotal);
+    return flow.isFixed(operand) ? operand : getWhole(operand, getTotal);
   });
   return cloneWith(b, op, operands, typeOf(divisor));
 }
@@ -108,19 +82,22 @@ Value LossTerms::getWhole(Value divisor, GetTotal getTotal) {
 /// terms too.
 void LossTerms::separateOffset(DivOp mean) {
   auto sum = skipCopies(mean.getLhs()).getDefiningOp<ReduceOp>();
-  auto divisor = skipCopies(mean.getRhs()).getDefiningOp<ExtentOp>();
+  auto divisor =
+      skipCopies(findScalar(mean.getRhs())).getDefiningOp<ExtentOp>();
   if (!sum || !divisor || typeOf(sum.getInput()).getNumElements().getOffset())
     return;
   int64_t offset = divisor.getValues()[0].getOffset();
   if (offset == 0)
     return;
   GraphBuilder before(mean);
-  Array count =
-      before.splatExtent(divisor.getValues()[0] - offset, mean.getType());
-  Array same = count + static_cast<double>(offset);
-  batched.insert(count);
-  batched.insert(same);
-  mean.getRhsMutable().assign(same);
+  Operation *previous = mean->getPrevNode();
+  Array count = before.splatExtent(divisor.getValues()[0] - offset,
+                                   ArrayType::get({}, elementTypeOf(mean)));
+  mean.getRhsMutable().assign(
+      before.broadcastTo(count + static_cast<double>(offset), shapeOf(mean)));
+  for (Operation *op = previous->getNextNode(); op != mean;
+       op = op->getNextNode())
+    flow.visit(op);
 }
 
 /// For a value that will be added up over the parts. A product or a slice may
@@ -128,7 +105,7 @@ void LossTerms::separateOffset(DivOp mean) {
 void LossTerms::noteUnlessAdditive(Value value) {
   Operation *op = skipCopies(value).getDefiningOp();
   auto reduction = dyn_cast_if_present<ReduceOp>(op);
-  if (op && rows != 1 && batched.contains(value) &&
+  if (op && getRows() != 1 && flow.isBatched(value) &&
       (reduction ? reduction.getKind() != Reduction::Sum
                  : op->hasTrait<Pointwise>()))
     inexact = op;
@@ -143,33 +120,32 @@ Array LossTerms::divide(Value value, Value divisor, Path path) {
 /// mean reward. A count's reciprocal is no such thing.
 bool LossTerms::repeatsStatistic(BroadcastOp op) const {
   if (auto inverse = skipCopies(op.getInput()).getDefiningOp<DivOp>();
-      inverse && isFixed(inverse.getLhs()))
+      inverse && flow.isFixed(inverse.getLhs()))
     return false;
   ArrayRef<int64_t> kept = op.getAxes();
-  return kept.empty() || kept.front() != 0 || shapeOf(op)[0] != rows;
+  return kept.empty() || kept.front() != 0 || shapeOf(op)[0] != getRows();
 }
 
 /// `summand` with a total for each count that divides it, as one does where the
 /// weights of the rows add up to 1.
 Value LossTerms::divideByTotals(Value summand, Path path) {
   Operation *op = summand.getDefiningOp();
-  if (!op || path.depth++ == kMaxDepth || !batched.contains(summand))
+  if (!op || path.depth++ == kMaxDepth || !flow.isBatched(summand))
     return summand;
   if (auto mean = dyn_cast<DivOp>(op); mean && mean.getType().isFloat()) {
-    auto copies = mean.getRhs().getDefiningOp<BroadcastOp>();
-    Value divisor = copies ? copies.getInput() : mean.getRhs();
-    if (typeOf(divisor).getNumElements() == 1 && isMadeOfCounts(divisor) &&
-        !isMadeOfMeans(divisor, 0))
+    Value divisor = findScalar(mean.getRhs());
+    if (divisor && isMadeOfCounts(divisor) && !isMadeOfMeans(divisor, 0))
       return divide(mean.getLhs(), divisor, path);
   }
 
-  auto isTrained = [&](Value operand) { return trained.contains(operand); };
+  auto isTrained = [&](Value operand) { return flow.isTrained(operand); };
   auto sum = dyn_cast<ReduceOp>(op);
   auto copies = dyn_cast<BroadcastOp>(op);
   bool isLinear =
       isa<AddOp, SubOp, NegOp, CastOp, ReshapeOp, TransposeOp>(op) ||
       (sum && sum.getKind() == Reduction::Sum) ||
-      (isa<MulOp>(op) && !llvm::all_of(op->getOperands(), isTrained)) ||
+      (isa<MulOp, MatMulOp>(op) &&
+       !llvm::all_of(op->getOperands(), isTrained)) ||
       (copies && !repeatsStatistic(copies));
   if (!isLinear)
     return summand;
@@ -183,15 +159,14 @@ Value LossTerms::divideByTotals(Value summand, Path path) {
 
 Value LossTerms::weighByRows(Value value, const Path &path) {
   if (!rowCount)
-    rowCount = b.splatExtent(rows, ArrayType::get({}, b.getF64Type()));
+    rowCount = b.splatExtent(getRows(), ArrayType::get({}, b.getF64Type()));
   Array share = divide(rowCount, rowCount, path);
-  return b(value) *
-         b.reshape(b.cast(share, elementTypeOf(value)), shapeOf(value));
+  return b(value) * b.cast(share, elementTypeOf(value));
 }
 
 Value LossTerms::getShareOfMean(DivOp mean, Path path) {
   separateOffset(mean);
-  Value divisor = mean.getRhs();
+  Value divisor = findScalar(mean.getRhs());
   if (!isMadeOfCounts(divisor)) {
     noteUnlessAdditive(mean.getLhs());
     noteUnlessAdditive(divisor);
@@ -203,50 +178,68 @@ Value LossTerms::getShareOfMean(DivOp mean, Path path) {
   return divide(getShare(mean.getLhs(), inner), divisor, path);
 }
 
+/// The operands that `op` is linear in, if it combines pooled values so.
+SmallVector<unsigned> LossTerms::getLinearOperands(Operation *op) const {
+  SmallVector<unsigned> batched;
+  for (auto [i, operand] : llvm::enumerate(op->getOperands())) {
+    if (!flow.isBatched(operand))
+      continue;
+    if (!flow.isPooled(operand) || !typeOf(operand).isFloat())
+      return {};
+    batched.push_back(i);
+  }
+  if (batched.empty())
+    return {};
+  if (isa<AddOp, SubOp, ConcatOp, PadOp>(op))
+    return llvm::to_vector(llvm::seq(op->getNumOperands()));
+  if (isa<WhereOp>(op))
+    return {1, 2};
+  if (isa<MulOp, MatMulOp>(op) && batched.size() == 1)
+    return batched;
+  auto sum = dyn_cast<ReduceOp>(op);
+  if (batched.back() == 0 &&
+      (sum ? sum.getKind() == Reduction::Sum
+           : isa<NegOp, DivOp, CastOp, ReshapeOp, BroadcastOp, TransposeOp,
+                 SliceOp, GatherOp>(op)))
+    return batched;
+  return {};
+}
+
 Value LossTerms::getShare(Value value, Path path) {
   Operation *op = value.getDefiningOp();
-  // A copy of `op`, which is linear in these operands, on their shares.
-  auto through = [&](ArrayRef<unsigned> operands) {
-    SmallVector<Value> shares(op->getOperands());
-    for (unsigned i : operands)
-      shares[i] = getShare(shares[i], path);
-    return cloneWith(b, op, shares, typeOf(value));
-  };
-  auto isScalar = [](Value operand) {
-    auto type = dyn_cast<ArrayType>(operand.getType());
-    return type && type.isFloat() && type.getNumElements() == 1;
-  };
+  if (!flow.isBatched(value))
+    return weighByRows(value, path);
 
-  if (op && path.depth++ < kMaxDepth && batched.contains(value) &&
-      llvm::all_of(op->getOperands(), isScalar)) {
-    if (isa<AddOp, SubOp>(op))
-      return through({0, 1});
-    if (isa<NegOp, CastOp, ReshapeOp, BroadcastOp>(op))
-      return through(0U);
-    if (isa<MulOp, DivOp>(op) && !batched.contains(op->getOperand(1))) {
+  if (op && path.depth++ < kMaxDepth && flow.isPooled(value)) {
+    auto quotient = dyn_cast<DivOp>(op);
+    if (SmallVector<unsigned> linear = getLinearOperands(op); !linear.empty()) {
       path.isAveraged |=
-          isa<DivOp>(op) && isFixed(op->getOperand(1)) && path.divisors.empty();
-      return through(0U);
+          quotient && flow.isFixed(quotient.getRhs()) && path.divisors.empty();
+      SmallVector<Value> shares(op->getOperands());
+      for (unsigned i : linear)
+        shares[i] = getShare(shares[i], path);
+      return cloneWith(b, op, shares, typeOf(value));
     }
-    if (isa<MulOp>(op) && !batched.contains(op->getOperand(0)))
-      return through(1U);
-    if (auto mean = dyn_cast<DivOp>(op); mean && !trained.count(mean.getRhs()))
-      return getShareOfMean(mean, path);
+    if (quotient && typeOf(value).isFloat() &&
+        !flow.isTrained(quotient.getRhs()) && findScalar(quotient.getRhs()))
+      return getShareOfMean(quotient, path);
   }
 
   // What a count divides is a sum, unless it is seen to be a mean.
   bool hasMeans = isMadeOfMeans(value, 0);
-  if (!path.divisors.empty() && batched.contains(value) && !hasMeans) {
+  if (!path.divisors.empty() && !hasMeans) {
     noteUnlessAdditive(value);
     return value;
   }
-  // With a fixed batch size, the count of a mean is just a constant.
+  // Where the rows' axis is not known, any sum is taken to be over it.
   auto sum = dyn_cast_if_present<ReduceOp>(op);
-  bool isSum = sum && sum.getKind() == Reduction::Sum;
-  if (isSum && batched.contains(value) && !hasMeans &&
-      !(path.isAveraged && rows.isConstant()))
+  bool isSum =
+      flow.isSumOverRows(value) || (sum && sum.getKind() == Reduction::Sum &&
+                                    !flow.isPooled(sum.getInput()));
+  // With a fixed batch size, the count of a mean is just a constant.
+  if (isSum && !(path.isAveraged && getRows().isConstant()))
     return divideByTotals(value, {path.replace});
-  if (op && batched.contains(value) && rows != 1 && !isSum)
+  if (op && getRows() != 1 && !isSum)
     inexact = op;
   return weighByRows(value, path);
 }

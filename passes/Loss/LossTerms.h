@@ -3,8 +3,9 @@
 #ifndef HEADWATER_PASSES_LOSS_LOSSTERMS_H
 #define HEADWATER_PASSES_LOSS_LOSSTERMS_H
 
+#include "BatchFlow.h"
+
 #include "headwater/Dialect/Graph/Builder.h"
-#include "headwater/Dialect/Graph/Model.h"
 
 namespace headwater::graph {
 
@@ -19,7 +20,7 @@ public:
   /// Gives the sum of a count over all parts of the batch.
   using GetTotal = llvm::function_ref<mlir::Value(mlir::Value)>;
 
-  explicit LossTerms(Model model);
+  explicit LossTerms(Model model) : flow(model), b(model.getReturn()) {}
 
   /// The scalar `loss` with other divisors. With those of the whole batch, it
   /// is one part's share of the whole batch's loss.
@@ -28,7 +29,8 @@ public:
   /// `divisor`, computed from totals instead of counts.
   mlir::Value getWhole(mlir::Value divisor, GetTotal getTotal);
 
-  Extent rows = 1;
+  Extent getRows() const { return flow.getRows(); }
+
   /// The last op of a term that no sum of shares gives exactly, if there is
   /// one.
   mlir::Operation *inexact = nullptr;
@@ -43,15 +45,12 @@ private:
     bool isAveraged = false;
   };
 
-  bool isFixed(mlir::Value value) const {
-    return !trained.contains(value) && !batched.contains(value);
-  }
-  bool dependsOnBatch(Extent extent) const;
   bool isSumOverRows(mlir::Value value) const;
   bool isCount(mlir::Value value) const;
   bool isMadeOfCounts(mlir::Value divisor, unsigned depth = 0) const;
   bool isMadeOfMeans(mlir::Value value, unsigned depth) const;
   bool repeatsStatistic(BroadcastOp op) const;
+  llvm::SmallVector<unsigned> getLinearOperands(mlir::Operation *op) const;
   void separateOffset(DivOp mean);
   void noteUnlessAdditive(mlir::Value value);
 
@@ -61,10 +60,9 @@ private:
   mlir::Value divideByTotals(mlir::Value summand, Path path);
   mlir::Value weighByRows(mlir::Value value, const Path &path);
 
+  BatchFlow flow;
   GraphBuilder b;
-  /// The values that depend on a parameter, and on the batch.
-  llvm::DenseSet<mlir::Value> trained, batched;
-  /// `rows`, once a term has needed it.
+  /// The number of rows, once a term has needed it.
   Array rowCount;
 };
 

@@ -91,7 +91,7 @@ void LossParts::returnParts() {
 
   Value weight = counts.size() == 1 ? counts.front()
                  : counts.empty()   ? Value(b.extent(1))
-                                    : Value(b.extent(terms.rows));
+                                    : Value(b.extent(terms.getRows()));
   SmallVector<Model::Result> results = {
       {std::string(kLossOutput), b.reshape(toVector(loss), {})},
       {std::string(kLossWeightOutput), b.reshape(toVector(weight), {})},

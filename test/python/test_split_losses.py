@@ -27,6 +27,18 @@ LOSSES = {
     "smoothed_count": lambda y, labels, kept: ((each(y, labels) * kept).sum() + 1) / (kept.sum() + 3),
     "root_of_count": lambda y, labels, kept: each(y, labels).sum() / (kept.sum() + 1e-3).sqrt(),
     "ratio_of_means": lambda y, labels, kept: (each(y, labels) * kept).mean() / kept.float().mean(),
+    "stacked_means": lambda y, labels, kept: torch.stack([each(y, labels)[kept].mean(), y.square().mean()]).sum(),
+    "mean_of_means": lambda y, labels, kept: torch.stack([each(y, labels).mean(), y.square().mean()]).mean(),
+    "weighted_stack": lambda y, labels, kept, s: (
+        torch.stack([each(y, labels).mean(), each(y, labels)[kept].sum(), s[0] ** 2]) * (s + torch.arange(3))
+    ).sum(),
+    "product_with_means": lambda y, labels, kept: each(y, labels).mean(0) @ torch.arange(5.0),
+    "product_over_rows": lambda y, labels, kept: each(y, labels)[:, 0] @ kept[:, 1].float(),
+    "slice_of_means": lambda y, labels, kept: each(y, labels).mean(0)[1:4].sum(),
+    "picked_means": lambda y, labels, kept: each(y, labels).mean(0)[torch.tensor([4, 0, 0])].sum(),
+    "repeated_means": lambda y, labels, kept: (each(y, labels).mean(0)[:, None] * torch.arange(3.0)).sum(),
+    "transposed_means": lambda y, labels, kept: each(y, labels).T.mean(1).sum(),
+    "count_by_axes": lambda y, labels, kept: (each(y, labels) * kept).sum(0).sum() / kept.sum(0).sum().clamp(min=1),
     "learned_weight": lambda y, labels, kept, s: each(y, labels)[kept].mean() * (-s).exp() + s,
     "two_counts_and_a_sum": lambda y, labels, kept: (
         F.cross_entropy(y.transpose(1, 2), labels.masked_fill(~kept, -100)) + y.square().mean() + y.tanh().sum() / 8
@@ -37,6 +49,7 @@ OVER_ROWS = {
     "mean_over_rows": lambda y, labels, kept: each(y, labels).mean() / y.shape[0],
     "mean_over_count": lambda y, labels, kept: each(y, labels).mean() / kept.sum(),
     "count_and_rows": lambda y, labels, kept: (each(y, labels) * kept).sum() / kept.sum() / y.shape[0] + y.mean(),
+    "one_row_less_in_each_place": lambda y, labels, kept: (each(y, labels).sum(0) / (y.shape[0] - 1)).sum(),
     "one_row_less": lambda y, labels, kept: each(y, labels).sum() / (y.shape[0] - 1),
 }
 WITH_STATISTICS = {
@@ -50,6 +63,12 @@ INEXACT = {
     "over_largest": lambda y, labels, kept: each(y, labels).sum() / labels.max(),
     "largest": lambda y, labels, kept: each(y, labels).max(),
     "dice": lambda y, labels, kept: 1 - (y[..., 0].sigmoid() * kept).sum() / (y[..., 0].sigmoid() + kept).sum(),
+    "dice_of_each_class": lambda y, labels, kept: (1 - y.softmax(2).sum((0, 1)) / (y.sigmoid() + 1).sum((0, 1))).sum(),
+    "largest_of_each_place": lambda y, labels, kept: each(y, labels).amax(0).sum(),
+    "root_of_each_place": lambda y, labels, kept: each(y, labels).mean(0).sqrt().sum(),
+    "count_of_each_place": lambda y, labels, kept: ((each(y, labels) * labels).sum(0) / (labels + 1).sum(0)).mean(),
+    "product_of_means": lambda y, labels, kept: (y.softmax(2).mean((0, 1)) * y.sigmoid().mean((0, 1))).sum(),
+    "covariance": lambda y, labels, kept: (y[:, 0].T @ y[:, 1] / y.shape[0]).square().sum(),
 }
 
 
@@ -87,6 +106,12 @@ def export(loss, rows, is_dynamic=True, dtype=torch.float32):
     return {name: value.numpy() for name, value in (data | {"table": table}).items()}, whole.item(), norm.item()
 
 
+def repeat(data, is_dynamic):
+    return {
+        name: array if name == "table" and is_dynamic else np.concatenate([array] * 4) for name, array in data.items()
+    }
+
+
 def assert_whole(headwater, data, loss, norm, *flags, batch_size=2, accumulate=4):
     flags = [*flags, "--no-shuffle", "--lr", 0, "--eval-data", "data.npz"]
     flags += ["--batch-size", batch_size, "--accumulate", accumulate]
@@ -112,10 +137,7 @@ def test_batches_of_a_fixed_size(headwater, loss):
 def test_each_batch_keeps_its_own_statistics(headwater, loss, is_dynamic):
     """Equal batches have those of the whole."""
     data, value, norm = export(loss, rows=2, is_dynamic=is_dynamic)
-    repeated = {
-        name: array if name == "table" and is_dynamic else np.concatenate([array] * 4) for name, array in data.items()
-    }
-    assert_whole(headwater, repeated, 4 * value, 4 * norm)
+    assert_whole(headwater, repeat(data, is_dynamic), 4 * value, 4 * norm)
 
 
 @pytest.mark.parametrize("loss", LOSSES | OVER_ROWS)
@@ -130,5 +152,22 @@ def test_a_loss_that_cannot_be_put_together_gets_a_warning(headwater, loss):
     assert headwater.train("model.onnx", data, "--accumulate", 2).stderr.count("no sum or mean over the rows") == 1
 
 
+@pytest.mark.parametrize("is_dynamic", [True, False])
+@pytest.mark.parametrize("loss", ["dice_of_each_class", "largest_of_each_place", "product_of_means", "covariance"])
+def test_an_inexact_loss_is_averaged(headwater, loss, is_dynamic):
+    """Over equal batches that gives the loss of one."""
+    data, value, norm = export(loss, rows=2, is_dynamic=is_dynamic)
+    result = headwater.train(
+        "model.onnx", repeat(data, is_dynamic), "--no-shuffle", "--batch-size", 2, "--accumulate", 4
+    )
+    assert "no sum or mean over the rows" in result.stderr
+    assert [result.log[0]["loss"], result.log[0]["grad_norm"]] == pytest.approx([value, norm], rel=1e-5)
+
+
 def test_a_check_takes_float64(headwater):
     assert_whole(headwater, *export("mean_of_sums", rows=7, dtype=torch.float64), "--check")
+
+
+def test_only_one_rank_warns(headwater):
+    data = export(next(iter(INEXACT)), rows=8)[0]
+    assert on_ranks(headwater, 2).train("model.onnx", data).stderr.count("no sum or mean over the rows") == 1

@@ -1,0 +1,45 @@
+// Follows the rows of a batch from a model's inputs to where they are combined.
+
+#ifndef HEADWATER_PASSES_LOSS_BATCHFLOW_H
+#define HEADWATER_PASSES_LOSS_BATCHFLOW_H
+
+#include "headwater/Dialect/Graph/Model.h"
+
+namespace headwater::graph {
+
+class BatchFlow {
+public:
+  explicit BatchFlow(Model model);
+
+  /// Takes in an op whose operands have been.
+  void visit(mlir::Operation *op);
+
+  /// The number of rows in the batch.
+  Extent getRows() const { return rows; }
+  /// Whether `value` depends on a parameter.
+  bool isTrained(mlir::Value value) const { return trained.contains(value); }
+  /// Whether it depends on the batch.
+  bool isBatched(mlir::Value value) const { return batched.contains(value); }
+  /// Whether it depends on neither.
+  bool isFixed(mlir::Value value) const {
+    return !isTrained(value) && !isBatched(value);
+  }
+  /// Whether it speaks of the batch as a whole, such as a mean for each class.
+  bool isPooled(mlir::Value value) const { return pooled.contains(value); }
+  /// Whether its op adds up the rows.
+  bool isSumOverRows(mlir::Value value) const { return sums.contains(value); }
+
+private:
+  bool dependsOnBatch(Extent extent) const;
+  bool followRows(mlir::Operation *op);
+  void locateRows(mlir::Value value, bool isCombined);
+
+  Extent rows = 1;
+  llvm::DenseSet<mlir::Value> trained, batched, pooled, sums;
+  /// The axis along which the rows lie, where that is known.
+  llvm::DenseMap<mlir::Value, int64_t> rowAxes;
+};
+
+} // namespace headwater::graph
+
+#endif // HEADWATER_PASSES_LOSS_BATCHFLOW_H

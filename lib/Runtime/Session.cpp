@@ -239,7 +239,9 @@ std::vector<std::string> Session::getInputNames(std::string_view entry) const {
 
 std::vector<InputInfo> Session::getInputs(std::string_view entry) const {
   std::vector<InputInfo> inputs;
-  const VerifiedEntry *found = impl->variants.front().findEntry(entry);
+  bool follows = entry == kBackwardEntry && impl->lastForward;
+  const VerifiedEntry *found =
+      impl->variants[follows ? impl->lastForward->first : 0].findEntry(entry);
   if (!found)
     return inputs;
   for (uint32_t index : found->inputs) {

@@ -73,6 +73,30 @@ def test_a_backward_run_draws_the_masks_of_the_forward_run(headwater):
     assert (masks[0] != masks[1]).any()
 
 
+def test_backward_lists_what_the_last_forward_saved(headwater, device):
+    """A mask with holes sends both passes to another variant, which saves other tensors."""
+    text = """attend (float[n, 2, s, 16] x, bool[n, 1, 1, s] seen) => (float[n, 2, s, 16] y) {
+        zero = Constant <value = float {0}> ()
+        hidden = Constant <value = float {-1e9}> ()
+        bias = Where (seen, zero, hidden)
+        keys = Transpose <perm = [0, 1, 3, 2]> (x)
+        scores = MatMul (x, keys)
+        masked = Add (scores, bias)
+        weights = Softmax (masked)
+        y = MatMul (weights, x)
+    }"""
+    flags = ["--backward-of", "y", "--wrt", "x", "--precision", "bf16", "--device", device]
+    headwater("compile", write_model(text), *flags, "-o", "passes.hwp")
+    runtime, lists = _native.Runtime("passes.hwp", "passes.safetensors"), set()
+    for seen in ([1, 1, 1, 0], [1, 0, 1, 1], [0, 0, 0, 0], [1, 1, 0, 0]):
+        inputs = {"x": random_floats(1, 2, 4, 16), "seen": np.array(seen, bool).reshape(1, 1, 1, 4)}
+        saved = {view.name for view in runtime.list("run", b"forward", view_arrays(inputs))} - {"y"}
+        listed = {view.name for view in runtime.list("list_inputs", b"backward")}
+        assert listed - {"x", "seen", "y", "y_grad"} == saved
+        lists.add(frozenset(listed))
+    assert len(lists) > 1 or device == "cpu"
+
+
 def test_an_open_session_does_not_read_its_file_again(headwater):
     headwater("compile", write_regressor(), "--freeze", "w1", "-o", "step.hwp")
     weights, path = load_file("step.safetensors"), Path("step.safetensors")

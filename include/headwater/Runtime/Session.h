@@ -93,6 +93,7 @@ public:
 
   /// The names of an entry's inputs.
   std::vector<std::string> getInputNames(std::string_view entry) const;
+  /// Those of a backward pass include what the last forward pass saved.
   std::vector<InputInfo> getInputs(std::string_view entry) const;
   bool hasEntry(std::string_view entry) const;
 

@@ -140,6 +140,8 @@ bool Packer::readsAltered(Operation *op, RowSet *rows) const {
 static bool hasPole(Operation *op) {
   if (isa<DivOp, RemOp>(op))
     return typeOf(op->getResult(0)).isFloat() && !getSplat(op->getOperand(1));
+  if (auto norm = dyn_cast<NormalizeOp>(op))
+    return norm.getEpsilon() == 0;
   return isa<SqrtOp, LogOp, PowOp>(op);
 }
 

@@ -25,6 +25,7 @@ TERMS = {
     "angle": lambda model, x, mask: after_each(model.body(x), lambda a, b: F.cosine_similarity(a, b, -1).acos()),
     "logarithms": lambda model, x, mask: after_each(model.body(x), lambda a, b: (a - b).abs().log().sum(-1)),
     "quotient": lambda model, x, mask: after_each(model.body(x), lambda a, b: 1 / (a - b).abs().sum(-1)),
+    "bare_norm": lambda model, x, mask: after_each(model.body(x), lambda a, b: F.layer_norm(a - b, [8], eps=0)[..., 0]),
     "hard_gate": lambda model, x, mask: attend(model, x, mask, -1e9),
     "mild_gate": lambda model, x, mask: attend(model, x, mask, -1e4),
 }

@@ -57,6 +57,9 @@ public:
     Value result = op->getResult(0);
     if (isHeavy(op) || addsBias(op)) {
       products.insert(makeNarrow(op));
+    } else if (half.isF16() && addsTap(op)) {
+      // The sum of a window can overflow where its average does not.
+      return;
     } else if (isPooling(op)) {
       makeNarrow(op);
     } else if (onlySelects(op) && hasOnlyWidenedOperands(op)) {
@@ -125,6 +128,11 @@ private:
     auto mul = dyn_cast<MulOp>(op);
     return mul && (scales(mul.getLhs(), mul.getRhs()) ||
                    scales(mul.getRhs(), mul.getLhs()));
+  }
+
+  bool addsTap(Operation *op) const {
+    Value tap = isa<AddOp>(op) ? getHalfSource(op->getOperand(1)) : Value();
+    return tap && tap.getDefiningOp<SliceOp>();
   }
 
   /// Whether `op` divides a sum of taps by a number that half precision holds.

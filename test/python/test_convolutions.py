@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from programs import read_weights
+from small_models import random_floats, write_model
 from test_zoo import assert_step_was_near_the_gradient
 from torch import nn
 
@@ -241,6 +242,34 @@ def test_a_maximum_sends_its_gradient_to_the_first_of_a_tie(headwater, device, d
     pools = [nn.MaxPool2d(3, 2, 1), nn.MaxPool2d((2, 3), 1, (1, 0), (2, 1)), nn.MaxPool2d(2, ceil_mode=True)]
     x = torch.stack([torch.randint(0, 3, (3, 13, 11)), torch.randn(3, 13, 11)], 1)
     check_step(headwater, [first, nn.ReLU(), *pools, conv(8, 4)], x, TOLERANCES["fp32"], dynamic=dynamic)
+
+
+@pytest.mark.parametrize("pool", [nn.AvgPool2d(4), nn.AvgPool2d(3, 1, 1), nn.AvgPool2d((1, 4))], ids=str)
+def test_an_average_in_fp16_bears_a_large_sum(headwater, device, pool):
+    torch.manual_seed(0)
+    first = conv(3, 8)
+    first.bias.data += 20000
+    layers = [first.requires_grad_(False), pool, Apply(lambda x: x / 20000), conv(8, 4)]
+    model = Regression(layers)
+    x = torch.randn(2, 3, 8, 8)
+    target = torch.rand_like(model.net(x))
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (x, target), "model.onnx", input_names=["x", "target"], dynamo=False)
+    result = headwater.train("model.onnx", {"x": x.numpy(), "target": target.numpy()}, "--precision", "fp16")
+    assert result.log[0]["loss"] == pytest.approx(model(x, target).item(), rel=1e-2)
+
+
+@pytest.mark.parametrize("stride", [1, 5])
+@pytest.mark.parametrize("length", ["4", "w"])
+def test_a_window_that_does_not_fit_is_refused(headwater, length, stride):
+    text = f"""pool (float[n, 2, {length}] x) => (float loss) {{
+        scaled = Mul (x, scale)
+        y = AveragePool <kernel_shape = [5], strides = [{stride}]> (scaled)
+        loss = ReduceSum <keepdims = 0> (y)
+    }}"""
+    np.savez("data.npz", x=random_floats(3, 2, 4))
+    model = write_model(text, {"scale": random_floats(1)})
+    headwater.refuses("train", model, "--data", "data.npz", "-o", "out.onnx", saying=["the window's span"])
 
 
 def test_a_norm_in_float32_bears_a_large_mean(headwater, device):

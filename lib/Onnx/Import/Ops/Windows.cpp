@@ -54,11 +54,11 @@ Shape Window::slideOver(Node &n, ShapeRef input) {
     }
     Extent room = length + before[axis] + after[axis] - getSpan(axis);
     // A last window that sticks out must start before the input ends.
-    Extent count = n.getFlag("ceil_mode")
-                       ? min(ceilDiv(room, stride) + 1,
-                             ceilDiv(length + before[axis], stride))
-                       : floorDiv(room, stride) + 1;
-    if (!isProvablyAtMost(0, count))
+    bool mayStickOut = n.getFlag("ceil_mode");
+    Extent count = mayStickOut ? min(ceilDiv(room, stride) + 1,
+                                     ceilDiv(length + before[axis], stride))
+                               : floorDiv(room, stride) + 1;
+    if (!isProvablyAtMost(mayStickOut ? 0 : 1, count))
       n.requireAtMost(getSpan(axis), room + getSpan(axis), "the window's span");
     counts.push_back(count);
   }

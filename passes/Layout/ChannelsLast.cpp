@@ -183,6 +183,7 @@ private:
                 ArrayRef<Extent> shape);
   void visitConvolution(Operation *op);
   void visitTranspose(TransposeOp op);
+  bool moveAcrossShuffle(TransposeOp op);
   void moveAcross(OpOperand &lead, const Cut &cut);
 
   DenseSet<Operation *> feeders;
@@ -269,6 +270,34 @@ void Mover::visitTranspose(TransposeOp op) {
     stored[op] = {op.getInput(), sections};
 }
 
+/// On the way to a convolution, a transpose may reorder the channels, or make
+/// positions of some. Those that it leaves in front are the new channels.
+bool Mover::moveAcrossShuffle(TransposeOp op) {
+  auto known = stored.find(op.getInput());
+  if (known == stored.end() || !feeders.contains(op))
+    return false;
+  std::optional<Cut> from =
+      Cut::get(shapeOf(op.getInput()), known->second.sections);
+  if (!from || from->splitsAxes())
+    return false;
+  ArrayRef<int64_t> order = op.getPermutation();
+  Cut to{Shape(shapeOf(op)), from->begin, from->begin, from->owners};
+  while (to.end < rankOf(op) && order[to.end] >= from->begin &&
+         order[to.end] < from->end)
+    ++to.end;
+  auto keeps = [&](int64_t axes) {
+    return order.take_front(axes) == ArrayRef(getAxes(axes));
+  };
+  if (!keeps(from->begin) || keeps(from->end) || to.getSections().middle == 1)
+    return false;
+
+  GraphBuilder b(op);
+  Value elements = b.transpose(getStored(b, op.getInput(), *from),
+                               mapAxes(to, order, *from));
+  op.replaceAllUsesWith(restore(b, elements, to, to.shape));
+  return true;
+}
+
 void Mover::moveAcross(OpOperand &lead, const Cut &cut) {
   Operation *op = lead.getOwner();
   GraphBuilder b(op);
@@ -296,8 +325,11 @@ void Mover::moveAcross(OpOperand &lead, const Cut &cut) {
 void Mover::visit(Operation *op) {
   if (isa<ConvOp, ConvTransposeOp>(op))
     return visitConvolution(op);
-  if (auto transpose = dyn_cast<TransposeOp>(op))
-    return visitTranspose(transpose);
+  if (auto transpose = dyn_cast<TransposeOp>(op)) {
+    if (!moveAcrossShuffle(transpose))
+      visitTranspose(transpose);
+    return;
+  }
   for (OpOperand &operand : op->getOpOperands()) {
     auto known = stored.find(operand.get());
     if (known == stored.end())

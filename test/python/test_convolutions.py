@@ -49,6 +49,11 @@ def grown(x, norm, layer):
     return torch.cat([x, layer(norm(x).tanh())], 1)
 
 
+def shuffled(x, branch):
+    kept, changed = x.chunk(2, 1)
+    return torch.cat([kept, branch(changed)], 1).unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
 def skip(x, down, up):
     return up(torch.cat([x, F.interpolate(down(x), scale_factor=2.0)], 1))
 
@@ -150,6 +155,13 @@ NETS = {
     "patches": (
         (2, 3, 15, 17),
         lambda: [nn.Conv2d(3, 16, (3, 4), (3, 4)), nn.Conv2d(16, 12, 2, 2), nn.Conv2d(12, 8, 1), nn.Flatten()],
+    ),
+    "shuffles": (
+        (3, 3, 5, 6),
+        lambda: [
+            *(conv(3, 24), Apply(shuffled, conv(12, 12, 1)), Apply(shuffled, conv(12, 12, groups=12))),
+            *(nn.PixelShuffle(2), nn.GroupNorm(2, 6), nn.Tanh(), conv(6, 4), nn.PixelUnshuffle(2), conv(16, 4, 1)),
+        ],
     ),
     "movement": (
         (2, 3, 9, 8),

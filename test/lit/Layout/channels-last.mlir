@@ -120,3 +120,19 @@ func.func @a_residual_follows_its_rounded_copy(%x: !last, %y: !last, %w: !graph.
   %6 = graph.transpose %5 [0, 2, 3, 1] : !image -> !last
   return %3, %6 : !rounded, !last
 }
+
+// CHECK-LABEL: func @channels_are_shuffled_within_each_pixel
+// CHECK:       plan.convolution
+// CHECK:       graph.transpose %{{.*}} [0, 1, 2, 4, 3] : <f32[n, 6, 6, 2, 4]>
+// CHECK-NOT:   graph.transpose
+// CHECK:       graph.add {{.*}} : <f32[n, 6, 6, 8]>
+// CHECK-NEXT:  plan.convolution
+func.func @channels_are_shuffled_within_each_pixel(%x: !image, %w: !kernel) -> !image {
+  %0 = graph.conv %x, %w strides [1, 1] dilations [1, 1] pads [1, 1] groups 1 : (!image, !kernel) -> !image
+  %1 = graph.reshape %0 : !image -> <f32[n, 2, 4, 6, 6]>
+  %2 = graph.transpose %1 [0, 2, 1, 3, 4] : <f32[n, 2, 4, 6, 6]> -> <f32[n, 4, 2, 6, 6]>
+  %3 = graph.reshape %2 : <f32[n, 4, 2, 6, 6]> -> !image
+  %4 = graph.add %3, %0 : !image
+  %5 = graph.conv %4, %w strides [1, 1] dilations [1, 1] pads [1, 1] groups 1 : (!image, !kernel) -> !image
+  return %5 : !image
+}

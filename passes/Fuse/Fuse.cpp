@@ -51,9 +51,11 @@ static plan::FusionOp outline(OpBuilder &b, const Kernel &kernel,
   if (space.hasRows())
     fusion.setSpaceAttr(
         b.getAttr<ExtentsAttr>(Shape{space.rows, space.length}));
-  if (auto scatter = results.front().getDefiningOp<ScatterOp>())
-    fusion.setTiesAttr(b.getDenseI64ArrayAttr(
-        llvm::find(inputs, skipReshapes(scatter.getInput())) - inputs.begin()));
+  if (space.schedule == plan::kScatter) {
+    Value table = skipReshapes(kernel.roots.front()->getOperand(0));
+    fusion.setTiesAttr(
+        b.getDenseI64ArrayAttr(llvm::find(inputs, table) - inputs.begin()));
+  }
 
   OpBuilder::InsertionGuard guard(b);
   Block *block = b.createBlock(&fusion.getBodyRegion());
@@ -70,7 +72,7 @@ static plan::FusionOp outline(OpBuilder &b, const Kernel &kernel,
 
 static void fuseFunction(Block &body, const Options &options) {
   prepare(body, options);
-  Storage storage = chooseStorage(body, options.separate);
+  Storage storage = chooseStorage(body, options);
   std::vector<Step> steps = formSteps(body, storage, options);
 
   DenseSet<Value> needed(llvm::from_range, body.getTerminator()->getOperands());

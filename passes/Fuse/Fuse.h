@@ -15,10 +15,13 @@ using graph::Extent;
 using plan::countOf;
 
 struct Options {
-  bool gpu;
-  bool remarks;
-  bool separate;
+  bool gpu = false;
+  bool remarks = false;
+  bool separate = false;
 };
+
+/// Whether the op is a scatter that works in the memory of its input.
+bool scattersInPlace(mlir::Operation *op, const Options &options);
 
 /// Rewrites the ops that no single kernel would do well.
 void prepare(mlir::Block &body, const Options &options);
@@ -76,7 +79,7 @@ struct Storage {
   /// Whether kernels read the value, rather than compute it again.
   bool isStored(mlir::Value value) const;
 };
-Storage chooseStorage(mlir::Block &body, bool storeAll = false);
+Storage chooseStorage(mlir::Block &body, const Options &options = {});
 
 /// What a kernel's threads walk over.
 struct Space {

@@ -21,7 +21,8 @@ SmallVector<Operation *> fuse::inProgramOrder(ArrayRef<Operation *> ops) {
 static Space getSpace(Operation *root, const Options &options) {
   Extent count = countOf(root->getResult(0));
   if (isa<ScatterOp>(root))
-    return {plan::kScatter, count};
+    return {scattersInPlace(root, options) ? plan::kScatter : plan::kBins,
+            count};
   if (isa<CumSumOp>(root))
     return {plan::kScan, count};
   if (isa<ArgSortOp>(root))

@@ -21,6 +21,11 @@ Value fuse::widen(GraphBuilder &b, Value value) {
 // Scatters
 //===----------------------------------------------------------------------===//
 
+bool fuse::scattersInPlace(Operation *op, const Options &options) {
+  auto scatter = dyn_cast<ScatterOp>(op);
+  return scatter && !(options.gpu && plan::addsIntoBins(scatter));
+}
+
 /// x + scatter_add(0, updates) -> scatter_add(x, updates)
 static void addIntoScatter(AddOp op) {
   for (unsigned side : {0, 1}) {
@@ -162,5 +167,8 @@ void fuse::prepare(Block &body, const Options &options) {
   splitReductions(body, options);
   forEach<ConcatOp>(body, splitConcat);
   eraseDeadOps(body);
-  forEach<ScatterOp>(body, giveOwnInput);
+  forEach<ScatterOp>(body, [&](ScatterOp op) {
+    if (scattersInPlace(op, options))
+      giveOwnInput(op);
+  });
 }

@@ -150,7 +150,7 @@ struct Recipe {
 
 class Chooser {
 public:
-  Storage run(Block &body, bool storeAll);
+  Storage run(Block &body, const Options &options);
 
 private:
   void require(Value value);
@@ -325,7 +325,7 @@ bool Chooser::isWorthStoring(Operation *op, const Recipe &recipe) {
            !isOutlived(result, recipe)));
 }
 
-Storage Chooser::run(Block &body, bool storeAll) {
+Storage Chooser::run(Block &body, const Options &options) {
   for (Operation &op : body) {
     if (!isFusible(&op)) {
       storage.outside.insert(&op);
@@ -334,7 +334,7 @@ Storage Chooser::run(Block &body, bool storeAll) {
     } else if (isa<ScatterOp, ReduceOp, CumSumOp, ArgSortOp, MatMulOp,
                    plan::PartialReduceOp>(op)) {
       storage.roots.insert(&op);
-      if (isa<ScatterOp>(op))
+      if (scattersInPlace(&op, options))
         require(skipReshapes(op.getOperand(0)));
     }
   }
@@ -347,8 +347,8 @@ Storage Chooser::run(Block &body, bool storeAll) {
     if (!isFusible(&op) || storage.roots.contains(&op))
       continue;
     Recipe recipe = getRecipe(&op);
-    if (storeAll ? !isa<ReshapeOp, BroadcastOp, ConstantOp>(op)
-                 : isWorthStoring(&op, recipe))
+    if (options.separate ? !isa<ReshapeOp, BroadcastOp, ConstantOp>(op)
+                         : isWorthStoring(&op, recipe))
       storage.roots.insert(&op);
     else
       recipes[&op] = std::move(recipe);
@@ -356,6 +356,6 @@ Storage Chooser::run(Block &body, bool storeAll) {
   return std::move(storage);
 }
 
-Storage fuse::chooseStorage(Block &body, bool storeAll) {
-  return Chooser().run(body, storeAll);
+Storage fuse::chooseStorage(Block &body, const Options &options) {
+  return Chooser().run(body, options);
 }

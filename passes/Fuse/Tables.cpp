@@ -65,7 +65,6 @@ static std::optional<Table> findTable(Op op) {
   return table;
 }
 
-/// Reporting a fault is a store, which later loads have to wait for.
 static void dropCheck(GatherOp op) {
   if (op.getBounds() == Bounds::Check && findTable(op))
     op.setBounds(Bounds::Skip);

@@ -58,6 +58,43 @@ def test_step_matches_pytorch(headwater, device, name, precision):
         assert f"queries={positions // runs} " in call and "fallback" not in call
 
 
+def looked_up(scores, query, key, table):
+    """As in DeBERTa, queries and keys each meet a row of the table for their distance."""
+    places = torch.arange(scores.shape[-1])
+    rows = ((places[:, None] - places + 40).clamp(0, 79) // 2).expand_as(scores)
+    return (query @ table.T).gather(-1, rows) + (key @ table.T).gather(-1, rows).transpose(2, 3)
+
+
+def shifted(scores, query, key, table):
+    """As in XLNet, a reshape shifts each row by its position."""
+    batch, heads, length, _ = scores.shape
+    wide = query @ table[torch.arange(2 * length) % 40].T
+    return wide.reshape(batch, heads, -1, length)[:, :, 1:].reshape(batch, heads, length, -1)[..., :length]
+
+
+class Relative(Attention):
+    def __init__(self, bias):
+        super().__init__(64, 8, 8, 8)
+        self.bias, self.table = bias, nn.Parameter(torch.randn(40, 8))
+
+    def forward(self, x):
+        query, key, value = (
+            part(x).reshape(*x.shape[:2], 8, 8).transpose(1, 2) for part in (self.query, self.key, self.value)
+        )
+        scores = query @ key.transpose(2, 3)
+        scores = (scores + self.bias(scores, query, key, self.table)) / 4
+        return self.output((scores.softmax(-1) @ value).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("length", [37, 136])
+@pytest.mark.parametrize("bias", [looked_up, shifted])
+def test_relative_positions_at_any_length(headwater, device, bias, length, precision):
+    torch.manual_seed(0)
+    x = torch.randn(3, length, 64)
+    check_step(headwater, [Relative(bias)], x, TOLERANCES[precision], "--precision", precision, dynamic=(0, 1))
+
+
 class Blind(Attention):
     """A query sees only earlier keys, so the first sees none and attends evenly."""
 

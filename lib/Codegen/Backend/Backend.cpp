@@ -22,6 +22,7 @@
 #include "llvm/Transforms/Scalar/LoopRotation.h"
 #include "llvm/Transforms/Scalar/LoopUnrollPass.h"
 #include "llvm/Transforms/Scalar/SimplifyCFG.h"
+#include "llvm/Transforms/Utils/Mem2Reg.h"
 
 #include <absl/status/status_macros.h>
 
@@ -117,6 +118,7 @@ static ModulePassManager createCleanup() {
     passes.addPass(InstCombinePass());
     passes.addPass(SimplifyCFGPass());
   };
+  passes.addPass(PromotePass());
   simplify();
   LoopPassManager hoisting;
   hoisting.addPass(LoopRotatePass());

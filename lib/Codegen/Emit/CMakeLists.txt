@@ -1,5 +1,6 @@
 headwater_compiler_sources(
   Arithmetic.cpp
+  Bins.cpp
   Elements.cpp
   Emit.cpp
   Index.cpp

@@ -1,6 +1,7 @@
 // Elements of inputs, sources, pointwise ops, and ops that loop over an axis.
 
 #include "Elements.h"
+#include "headwater/Runtime/KernelAbi.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/SaveAndRestore.h"
@@ -17,7 +18,28 @@ Elements::Elements(plan::FusionOp fusion, const Machine &machine,
         machine.isGpu),
       indices(b), streamed(findStreamedArrays(fusion)) {}
 
+void Elements::faultUnless(Reg holds, Operation *op) {
+  if (faultingOps.empty())
+    fault = b.allocateVariable(b.getIntegerType(32, /*isSigned=*/false));
+  if (!llvm::is_contained(faultingOps, op))
+    faultingOps.push_back(op);
+  Reg last = b.load(fault);
+  auto number = llvm::find(faultingOps, op) - faultingOps.begin() + 1;
+  b.store(fault, where(holds, last, last.like(number)));
+}
+
+void Elements::reportFault() {
+  Reg number = b.load(fault);
+  b.when(unequal(number, 0), [&] {
+    Reg at = b.get(offsetof(Control, fault) / sizeof(uint32_t));
+    b.store({b.getControl(), fault.elementType, at},
+            b.convert(b.getFirstFault(), fault.elementType) + number);
+  });
+}
+
 EmittedKernel Elements::finish(Extent blocks, unsigned threads) {
+  if (!faultingOps.empty())
+    reportFault();
   KernelLaunch launch{blocks, llvm::to_vector(b.getArguments())};
   for (Operation *op : faultingOps)
     launch.faults.push_back(op->getLoc());

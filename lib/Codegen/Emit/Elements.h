@@ -124,6 +124,10 @@ private:
          const Index &position);
   Target getCoordinate(mlir::Operation *op, Reg index, Extent size,
                        graph::Bounds bounds);
+  /// A thread reports its fault only at its end, since later loads would have
+  /// to wait for a store.
+  void faultUnless(Reg holds, mlir::Operation *op);
+  void reportFault();
 
   llvm::DenseMap<mlir::Value, llvm::SmallVector<std::pair<Index, Reg>, 1>>
       known;
@@ -131,6 +135,8 @@ private:
   /// The position that each element of an iota holds.
   llvm::DenseMap<mlir::Value, Index> iotas;
   llvm::SmallVector<mlir::Operation *> faultingOps;
+  /// The number of the op that has failed, from 1 on.
+  Place fault;
   llvm::SmallBitVector streamed;
   bool unrollsLanes = false;
 };

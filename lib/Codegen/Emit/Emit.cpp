@@ -48,6 +48,8 @@ FailureOr<EmittedKernel> codegen::emitKernel(plan::FusionOp fusion,
     return emitRows(elements, space->front(), space->back());
   if (schedule == plan::kScatter)
     return emitScatter(elements);
+  if (schedule == plan::kBins)
+    return emitBins(elements);
   if (schedule == plan::kScan)
     return emitScan(elements);
   if (schedule == plan::kSort)

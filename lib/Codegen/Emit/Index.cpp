@@ -217,12 +217,33 @@ IndexAlgebra::divideTerms(const Index &index, Extent divisor) {
   return Division{quotient, remainder};
 }
 
+/// Dividing by an argument is slow. If the innermost loop adds at most the
+/// divisor, the rest is divided before that loop, which then needs only a test.
+std::optional<IndexAlgebra::Division>
+IndexAlgebra::divideWithCarry(const Index &index, Extent divisor) {
+  Block *block = getBlock(index);
+  Index outer{index.offset}, inner;
+  for (const Index::Term &term : index.terms)
+    (term.variable->block == block ? inner : outer).terms.push_back(term);
+  if (divisor.isConstant() || outer.terms.empty() ||
+      !isProvablyAtMost(inner.getMaximum(), divisor))
+    return std::nullopt;
+
+  Division start = *divide(outer, divisor);
+  Variable *sum = getOpaque(add(start.remainder, inner));
+  Division end = divide(sum, divisor);
+  end.quotient = add(start.quotient, end.quotient);
+  return end;
+}
+
 std::optional<IndexAlgebra::Division> IndexAlgebra::divide(const Index &index,
                                                            Extent divisor) {
   if (std::optional<Division> division = divideTerms(index, divisor))
     return division;
-  if (index.lanes == 1)
-    return divide(getOpaque(index), divisor);
+  if (index.lanes == 1) {
+    std::optional<Division> division = divideWithCarry(index, divisor);
+    return division ? division : divide(getOpaque(index), divisor);
+  }
 
   // Aligned vectors do not straddle a multiple of their length.
   if (index.laneStride != 1 || index.getAlignment() < index.lanes)
@@ -301,10 +322,22 @@ Reg IndexAlgebra::emit(Variable *variable) {
   };
   return variable->value = b.hoistTo(variable->block, [&] {
     Reg digit = b.convert(whole, type);
-    if (variable->divisor != 1)
-      digit = quotient(digit, getDivisor(variable->divisor));
-    if (!variable->isLeading)
-      digit = remainder(digit, getDivisor(variable->size));
+    Extent range = source->size;
+    auto isBelowTwice = [&](Extent divisor) {
+      return !divisor.isConstant() && isProvablyAtMost(range, 2 * divisor);
+    };
+    if (variable->divisor != 1) {
+      Reg divisor = getDivisor(variable->divisor);
+      digit = isBelowTwice(variable->divisor)
+                  ? b.convert(divisor <= digit, type)
+                  : quotient(digit, divisor);
+    }
+    if (!variable->isLeading) {
+      Reg size = getDivisor(variable->size);
+      digit = isBelowTwice(variable->size)
+                  ? where(digit < size, digit, digit - size)
+                  : remainder(digit, size);
+    }
     return b.convert(digit, b.getI64Type());
   });
 }

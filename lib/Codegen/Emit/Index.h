@@ -95,6 +95,7 @@ private:
 
   std::optional<Division> divide(const Index &index, Extent divisor);
   std::optional<Division> divideTerms(const Index &index, Extent divisor);
+  std::optional<Division> divideWithCarry(const Index &index, Extent divisor);
   Division divide(Variable *variable, Extent divisor);
   Variable *getDigit(Variable *source, Extent divisor,
                      std::optional<Extent> size);

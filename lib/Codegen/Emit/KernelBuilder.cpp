@@ -383,6 +383,18 @@ Value KernelBuilder::selectBuffer(Reg condition, Value onTrue, Value onFalse) {
   return create<LLVM::SelectOp>(condition.value, onTrue, onFalse);
 }
 
+Place KernelBuilder::allocateVariable(Type type) {
+  Place place{{}, type};
+  hoistTo(entry, [&] {
+    place.buffer = create<LLVM::AllocaOp>(getControl().getType(),
+                                          getStoredType(type), get(1).value);
+    place.position = get(0);
+    store(place, constant(int64_t{0}, type));
+    return Reg();
+  });
+  return place;
+}
+
 Reg KernelBuilder::load(const Place &place, unsigned lanes) {
   Type type = withLanes(getStoredType(place.elementType), lanes);
   Value stored =

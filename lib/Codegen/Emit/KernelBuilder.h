@@ -117,6 +117,8 @@ public:
   Caching caching = Caching::Usual;
   mlir::Value selectBuffer(Reg condition, mlir::Value onTrue,
                            mlir::Value onFalse);
+  /// A variable of the thread's own, which starts as 0.
+  Place allocateVariable(mlir::Type type);
   Reg load(const Place &place, unsigned lanes = 1);
   void store(const Place &place, Reg value);
   /// Of a scalar of 32 or 64 bits, or of an aligned vector of four float32.

@@ -3,7 +3,6 @@
 #include "Elements.h"
 #include "headwater/Dialect/Graph/Reshape.h"
 #include "headwater/Dialect/Plan/Steps.h"
-#include "headwater/Runtime/KernelAbi.h"
 
 using namespace mlir;
 using namespace headwater;
@@ -232,7 +231,11 @@ Reg Elements::compute(ConcatOp op, const Index &position) {
     return isa<BlockArgument>(skipReshapes(piece.first)) &&
            piece.second.size.getConstant().value_or(0) > 0;
   };
-  constexpr int64_t manyPieces = 3;
+  // Two are many if a branch would not keep a thread from loading both.
+  bool loadsBoth = llvm::any_of(pieces, [&](const Piece &piece) {
+    return isStored(piece) && piece.second.isInMostWarps;
+  });
+  int64_t manyPieces = loadsBoth ? 2 : 3;
   SmallVector<Piece> stored;
   std::optional<Index> row;
   if (machine.isGpu && inner == 1 && !mayStraddle &&
@@ -275,17 +278,8 @@ Elements::Target Elements::getCoordinate(Operation *op, Reg index, Extent size,
   if (bounds == Bounds::Check)
     index = where(index < 0, index + b.get(size), index);
   Reg isInside = asUnsigned(index) < b.get(size);
-  if (bounds == Bounds::Check) {
-    if (!llvm::is_contained(faultingOps, op))
-      faultingOps.push_back(op);
-    b.when(isInside ^ 1, [&] {
-      Type word = b.getIntegerType(32, false);
-      Reg fault = b.getFirstFault() +
-                  (llvm::find(faultingOps, op) - faultingOps.begin() + 1);
-      Reg at = b.get(offsetof(Control, fault) / sizeof(uint32_t));
-      b.store({b.getControl(), word, at}, b.convert(fault, word));
-    });
-  }
+  if (bounds == Bounds::Check)
+    faultUnless(isInside, op);
   return {indices.define(where(isInside, index, index.like(0)), size),
           isInside};
 }

@@ -15,6 +15,14 @@ Value codegen::getVisited(Value result) {
              : result;
 }
 
+bool codegen::readsColumns(FusionOp fusion, Extent count) {
+  return llvm::any_of(fusion.getBody()->getOps<TransposeOp>(),
+                      [&](TransposeOp op) {
+                        return countOf(op) == count && rankOf(op) > 0 &&
+                               op.getPermutation().back() != rankOf(op) - 1;
+                      });
+}
+
 DenseSet<Value> codegen::findAbove(FusionOp fusion,
                                    function_ref<bool(OpOperand &)> isMarked) {
   DenseSet<Value> found;

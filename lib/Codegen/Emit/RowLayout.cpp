@@ -131,6 +131,10 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
   if (!holdsRow) {
     team.members = countSweepers(length, lanes, rows == 1);
     team.groups = team.members == kWarp ? 4 : 1;
+    // A patch of a transposed array has fewer cache lines than a row of it.
+    if (team.members == kWarp && !hasReductions() &&
+        readsColumns(elements.fusion, rows * length))
+      team = {.members = 8, .groups = 16};
     return 0;
   }
   takesTiles = !hasReductions() && !prefersWholeRows(vectors);
@@ -153,11 +157,17 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
       bytes += getElementBytes(elements.getResults()[result]);
     slots = std::max(slots, countSlotsToFill(count, bytes * lanes));
   }
-  // What is done once for a row would outweigh one element for each thread.
-  if (lanes == 1 && count > 0 && count <= 2 * kWarp &&
-      rows.estimate() >= manyRows)
-    slots =
-        llvm::divideCeil(count, llvm::PowerOf2Ceil(llvm::divideCeil(count, 4)));
+  // What is done once for a row would outweigh a narrow vector for each thread.
+  int64_t size = count * lanes;
+  bool isShort = (lanes == 1 && size <= 2 * kWarp) ||
+                 (lanes <= 2 && partialResults.empty() &&
+                  size <= kMostHeldElements * kWarp);
+  if (isShort && size > 0 && rows.estimate() >= manyRows) {
+    int64_t members =
+        std::max(std::min(llvm::divideCeilSigned(size, 4), int64_t{kWarp / 2}),
+                 llvm::divideCeilSigned(size, kMostHeldElements));
+    slots = llvm::divideCeil(count, llvm::PowerOf2Ceil(members));
+  }
   slots = std::max<int64_t>(slots, llvm::divideCeil(count, mostMembers));
   team.members = roundUpToTeam(llvm::divideCeil(count, slots));
   // Rather than leave a quarter of the threads idle, each takes three or five

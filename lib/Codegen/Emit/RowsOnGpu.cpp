@@ -128,9 +128,13 @@ int64_t RowEmitter::countBundlesAtOnce() const {
        onlySums = elementResults.empty();
   if (!body.getOps<GatherOp>().empty())
     return isLong && onlySums && arrays == 1 ? 4 : 1;
-  // A thread reads only one piece.
-  if (readsThrough<ConcatOp>())
-    return onlySums && !isLong ? 4 : 2;
+  // A thread reads only one piece, and any whole array beside it.
+  if (readsThrough<ConcatOp>()) {
+    bool readsWhole = llvm::any_of(body.getArguments(), [&](Value input) {
+      return countOf(input) == rows * length;
+    });
+    return onlySums && !isLong && !readsWhole ? 4 : 2;
+  }
   int64_t loads = !onlySums ? 4 : (isLong ? 2 : 6);
   int64_t most = readsThrough<SliceOp>() ? 2 : 4;
   return std::clamp<int64_t>(loads / (arrays + std::ssize(findSampleTerms())),

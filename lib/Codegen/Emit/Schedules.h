@@ -16,6 +16,7 @@ inline constexpr unsigned kWarp = 32;
 EmittedKernel emitLoop(Elements &elements);
 EmittedKernel emitRows(Elements &elements, Extent rows, Extent length);
 EmittedKernel emitScatter(Elements &elements);
+EmittedKernel emitBins(Elements &elements);
 EmittedKernel emitScan(Elements &elements);
 EmittedKernel emitSort(Elements &elements);
 
@@ -24,6 +25,10 @@ mlir::Value getVisited(mlir::Value result);
 
 /// Whether an input is of about the size of what its kernel visits, or larger.
 bool isLarge(mlir::BlockArgument input);
+
+/// Whether an array of `count` elements comes from a transpose that moves the
+/// last axis, so that neighbours in a row lie apart in memory.
+bool readsColumns(plan::FusionOp fusion, Extent count);
 
 /// The values with a use that `isMarked`, and all that they are computed from.
 llvm::DenseSet<mlir::Value>

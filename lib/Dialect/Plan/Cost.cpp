@@ -21,9 +21,12 @@ static Extent getTraffic(FusionOp fusion) {
     return wholes.contains(value) ? countOf(value)
                                   : min(parts.lookup(value), countOf(value));
   };
+  // Such a kernel touches only the elements that it updates.
+  auto scatter = fusion.getSchedule() == kScatter
+                     ? *fusion.getBody()->getOps<ScatterOp>().begin()
+                     : ScatterOp();
   for (Value result : fusion.getBody()->getTerminator()->getOperands()) {
     wholes.insert(result);
-    auto scatter = result.getDefiningOp<ScatterOp>();
     charge(result, scatter ? min(countOf(result), countOf(scatter.getUpdates()))
                            : countOf(result));
   }
@@ -32,7 +35,7 @@ static Extent getTraffic(FusionOp fusion) {
     bool followsResult =
         op.hasTrait<Pointwise>() || isa<ReshapeOp, TransposeOp>(op);
     for (auto [number, operand] : llvm::enumerate(op.getOperands())) {
-      if (auto scatter = dyn_cast<ScatterOp>(op); scatter && number == 0)
+      if (&op == scatter && number == 0)
         parts[operand] += countOf(scatter.getUpdates());
       else if (followsResult ? !wholes.contains(result)
                              : isa<SliceOp, GatherOp>(op) && number == 0)

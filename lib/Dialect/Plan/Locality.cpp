@@ -64,6 +64,25 @@ bool plan::fitsInRegisters(Extent length) {
   return length.isConstant() && length.getOffset() <= longest;
 }
 
+bool plan::addsIntoBins(ScatterOp op) {
+  constexpr int64_t mostBins = 1024;
+  constexpr double manyRows = 1024, fewestUpdates = 32, mostUpdates = 8192;
+  int64_t last = rankOf(op) - 1;
+  Axes axes = getAxes(std::max<int64_t>(last, 0));
+  axes.push_back(-1);
+  if (op.getCombiner() != Combiner::Add ||
+      op.getInputAxes() != ArrayRef(axes) ||
+      !(isHalf(op) || elementTypeOf(op).isF32()))
+    return false;
+  ArrayRef<Extent> rows = shapeOf(op).drop_back(),
+                   updates = shapeOf(op.getUpdates());
+  int64_t bins = shapeOf(op).back().getConstant().value_or(0);
+  double each = product(updates.drop_front(last)).estimate();
+  return bins > 0 && bins <= mostBins && rows == updates.take_front(last) &&
+         product(rows).estimate() >= manyRows && each >= fewestUpdates &&
+         each <= mostUpdates;
+}
+
 unsigned plan::getTileWidth(Extent vectors) {
   // Tiles that are narrower than a warp are as good, and may leave no thread
   // idle.

@@ -33,6 +33,18 @@ func.func @a_crowded_scatter_gets_copies_of_its_table(%x: !graph.array<f32[2]>, 
   return %0 : !graph.array<f32[2]>
 }
 
+!bins = !graph.array<bf16[n, n, 64]>
+
+// CHECK-LABEL: func @short_rows_are_scattered_without_zeros_or_a_wider_copy
+// CHECK-NEXT:  %[[SUM:.*]] = plan.fusion "bins"(%arg0, %arg1) : {{.*}} -> !graph.array<bf16[n, n, 64]>
+// CHECK:       return %[[SUM]]
+func.func @short_rows_are_scattered_without_zeros_or_a_wider_copy(%u: !graph.array<bf16[n, n, n]>, %i: !graph.array<i64[n, n]>) -> !bins {
+  %0 = graph.constant dense<0.0> : tensor<bf16>
+  %1 = graph.broadcast %0 [] : <bf16[]> -> !bins
+  %2 = graph.scatter check %1 [0, 1, -1] at %i [1, 2] add %u : !bins, <bf16[n, n, n]>, !graph.array<i64[n, n]>
+  return %2 : !bins
+}
+
 // CHECK-LABEL: func @adjacent_elements_are_reduced_first
 // CHECK-NEXT:  plan.fusion "row" over [128, 49]
 // CHECK:       graph.reduce sum {{.*}} [0] : <f32[8, 16]>

@@ -88,7 +88,9 @@ TEST_P(KernelTest, StoredPiecesOfARowAreChosenByAddress) {
                          piece(0), piece(32), -piece(96)},
                         2);
   Array odd = b.concat({piece(3), piece(1), piece(7), piece(5)}, 2);
+  Array pair = b.concat({piece(64), piece(32)}, 2);
   check({wide, b.sum(b.cast(wide, f32), {0, 1}), b.sum(b.cast(wide, f32), 2),
+         pair, b.sum(b.cast(pair * piece(96), f32), {0, 1}),
          b.transpose(wide, {0, 2, 1}), odd, b.sum(b.cast(odd, f32), {0, 1})},
         {{{"m", 0}, {"n", 3}}, {{"m", 1}, {"n", 1}}, {{"m", 9}, {"n", 64}}});
 }
@@ -164,6 +166,20 @@ TEST_P(KernelTest, ABiasOfAnyLengthIsAddedRowByRow) {
         {{{"m", 0}, {"n", 3}}, {{"m", 2}, {"n", 5}}, {{"m", 1}, {"n", 72}}});
 }
 
+TEST_P(KernelTest, AShiftedRowCrossesIntoTheNext) {
+  Array wide = b.pad(input({m, 8, n, n}, bf16), {m, 8, n, 2 * n - 1},
+                     {0, 0, 0, 0}, {1, 1, 1, 1});
+  check({b.pad(b.reshape(wide, {m, 8, 2 * n - 1, n}), {m, 8, 2 * n, n},
+               {0, 0, 1, 0}, {1, 1, 1, 1})},
+        {{{"m", 1}, {"n", 1}}, {{"m", 2}, {"n", 5}}, {{"m", 1}, {"n", 72}}});
+}
+
+TEST_P(KernelTest, ScoresOfAnyLengthAreTransposedInPatches) {
+  Array x = input({m, 8, n, n}, bf16);
+  check({x - b.transpose(x, {0, 1, 3, 2})},
+        {{{"m", 1}, {"n", 1}}, {{"m", 3}, {"n", 37}}, {{"m", 1}, {"n", 72}}});
+}
+
 TEST_P(KernelTest, NeighboursAreRotatedInVectors) {
   Array x = input({m, n, 2, 48}, bf16);
   auto half = [&](int64_t start) { return b.sliceAxis(x, 3, start, 16, 2); };
@@ -181,13 +197,23 @@ TEST_P(KernelTest, NeighboursAreRotatedInVectors) {
 
 TEST_P(KernelTest, AFewThreadsShareEachOfManyShortRows) {
   Values results;
-  for (int64_t width : {5, 21, 63}) {
+  for (int64_t width : {5, 21, 22, 63}) {
     Array x = input({m, n, 3, width});
     Array total = b.reduce(Reduction::LogSumExp, x, 3);
     Array shares = exp(x - b.unreduce(total, shapeOf(x), 3));
     results.insert(results.end(), {shares, b.sum(shares, {0, 1, 2})});
   }
   check(results, {{{"m", 1}, {"n", 1}}, {{"m", 5}, {"n", 11}}});
+}
+
+TEST_P(KernelTest, ARowOfNarrowVectorsTakesAtMostAWarp) {
+  Values results;
+  for (int64_t width : {6, 65, 150, 197, 382, 383}) {
+    Array x = input({m, n, 3, width});
+    Array total = b.reduce(Reduction::LogSumExp, x, 3);
+    results.push_back(x - b.unreduce(total, shapeOf(x), 3));
+  }
+  check(results, {{{"m", 1}, {"n", 1}}, {{"m", 5}, {"n", 3}}});
 }
 
 TEST_P(KernelTest, KnownIndicesAreTurnedRound) {

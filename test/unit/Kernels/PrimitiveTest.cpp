@@ -136,6 +136,33 @@ TEST_P(KernelTest, RowsAreAddedAsVectorsWhereTheyAlign) {
         {{{"m", 4}, {"n", 0}}, {{"m", 6}, {"n", 1}}, {{"m", 8}, {"n", 23}}});
 }
 
+TEST_P(KernelTest, EachRowAddsIntoItsOwnBins) {
+  Values results;
+  for (int64_t bins : {1, 7, 50, 1024})
+    for (Type type : {f32, bf16}) {
+      Array index = input({n, n}, i64, -2, static_cast<double>(bins + 2));
+      Array updates = input({m, n, n}, type);
+      auto add = [&](Array table, Array terms) {
+        results.push_back(b.scatter(table, terms, index, {0, 1, -1}, {1, 2},
+                                    Combiner::Add, Bounds::Skip));
+      };
+      add(input({m, n, bins}, type), updates);
+      add(b.splat(0, ArrayType::get({m, n, bins}, type)),
+          b.transpose(updates, {0, 2, 1}));
+    }
+  check(results,
+        {{{"m", 0}, {"n", 2}}, {{"m", 3}, {"n", 5}}, {{"m", 1}, {"n", 139}}});
+}
+
+TEST_P(KernelTest, ABinOutOfRangeIsAnError) {
+  b.setLoc(NameLoc::get(b.getStringAttr("histogram")));
+  Array index = input({m, n, 40}, i64, 0, 12);
+  compile({b.scatter(input({m, n, 9}), input({m, n, 40}), index, {0, 1, -1},
+                     {0, 1, 2}, Combiner::Add)});
+  EXPECT_NE(call({{"m", 2}, {"n", 3}}).status().message().find("histogram"),
+            std::string::npos);
+}
+
 TEST_P(KernelTest, ManyUpdatesOfAFewElements) {
   check({b.scatter(input({3, 2}), input({m, n, 2}, f32, 0, 1),
                    input({m, n}, i64, -3, 3), {-1, 2}, {0, 1}, Combiner::Add)},

@@ -7,9 +7,9 @@ def Plan_FusionOp : Plan_Op<"fusion", [Pure, IsolatedFromAbove, SingleBlock]> {
     i with `ties[i] >= 0` is computed in the memory of that input, which is then
     the result of a kernel or library call and has no other use.
 
-    The schedule is "loop", "row", "column", "scatter", "scan" or "sort"; see
-    docs/kernels.md. A loop's results have one count of elements. A row or column
-    kernel has a `space` of [rows, length of each].
+    The schedule is "loop", "row", "column", "scatter", "bins", "scan" or "sort";
+    see docs/kernels.md. A loop's results have one count of elements. A row or
+    column kernel has a `space` of [rows, length of each].
   }];
   let arguments = (ins Variadic<Graph_Array>:$inputs, StrAttr:$schedule,
                        OptionalAttr<DenseI64ArrayAttr>:$ties,

@@ -11,7 +11,8 @@ namespace headwater::plan {
 /// The schedules of a fusion.
 inline constexpr llvm::StringLiteral kLoop = "loop", kRow = "row",
                                      kColumn = "column", kScatter = "scatter",
-                                     kScan = "scan", kSort = "sort";
+                                     kBins = "bins", kScan = "scan",
+                                     kSort = "sort";
 
 inline graph::Extent countOf(mlir::Value value) {
   return graph::typeOf(value).getNumElements();
@@ -31,6 +32,10 @@ graph::Extent getCommonDivisor(graph::Extent lhs, graph::Extent rhs);
 
 /// Whether the threads of a GPU's block can hold a row of this length.
 bool fitsInRegisters(graph::Extent length);
+
+/// Whether the op adds many updates to each of very many short rows, so that a
+/// GPU's block can keep its own rows in shared memory.
+bool addsIntoBins(graph::ScatterOp op);
 
 /// Of an H100.
 inline constexpr int64_t kProcessors = 132;

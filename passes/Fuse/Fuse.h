@@ -33,8 +33,9 @@ void splitReductions(mlir::Block &body, const Options &options);
 /// same for all samples.
 void computePeriodsOnce(mlir::Block &body);
 
-/// Spares a GPU the checks and the atomics that known indices do not need.
-void useKnownIndices(mlir::Block &body);
+/// Spares a GPU the checks and the atomics that known indices do not need, and
+/// the bits that a large table of indices does not.
+void prepareTables(mlir::Block &body);
 
 /// Calls `rewrite` on the ops that are there at the start. It may erase its op.
 template <typename Op>

@@ -158,7 +158,7 @@ void fuse::prepare(Block &body, const Options &options) {
   computePeriodsOnce(body);
   multiplyByReciprocals(body);
   if (options.gpu)
-    useKnownIndices(body);
+    prepareTables(body);
   forEach<AddOp>(body, addIntoScatter);
   if (options.gpu) {
     forEach<ScatterOp>(body, spreadOverCopies);

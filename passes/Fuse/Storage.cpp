@@ -96,6 +96,13 @@ static bool picksFew(Operation *op) {
          countOf(gather).estimate() < countOf(gather.getInput()).estimate() / 4;
 }
 
+/// Whether the op makes a table of indices narrow, for those who read it often.
+static bool narrowsIndices(Operation *op) {
+  return isa<CastOp>(op) && !onlyWidens(op) &&
+         elementTypeOf(op->getResult(0)).isInteger(16) &&
+         llvm::all_of(op->getUsers(), llvm::IsaPred<GatherOp, ScatterOp>);
+}
+
 static unsigned getCost(Operation *op) {
   if (isa<DivOp, RemOp, PowOp, ExpOp, LogOp, SqrtOp, TanhOp, SigmoidOp, ErfOp,
           SinOp, CosOp, AtanOp, GatherOp, RandomMaskOp, RandomUniformOp>(op))
@@ -285,6 +292,7 @@ bool Chooser::isWorthStoring(Operation *op, const Recipe &recipe) {
   bool isScalar = countOf(result) == 1;
   size_t scale = isScalar ? 2 : 1;
   if (recipe.steps.size() > kMostOps * scale || picksFew(op) ||
+      narrowsIndices(op) ||
       recipe.inputs.size() > (isScalar ? kMostScalarInputs : kMostInputs))
     return true;
   if (onlyWidens(op) || (isScalar && recipe.inputs.empty()))

@@ -1,5 +1,5 @@
-// Rewrites gathers and scatters whose indices are known, as those that resize
-// an image of a fixed size are.
+// Rewrites gathers and scatters whose indices are a table for all samples. It
+// may be known, as one that resizes an image of a fixed size is.
 
 #include "Fuse.h"
 #include "Recognize/Matching.h"
@@ -109,7 +109,43 @@ static void gatherInstead(ScatterOp op) {
   replace(op, b.cast(total, elementTypeOf(op)));
 }
 
-void fuse::useKnownIndices(Block &body) {
+/// The narrow copy of each table, by the size of the axis that it indexes.
+using NarrowTables = DenseMap<std::pair<Value, int64_t>, Value>;
+
+/// Where each element has an index of its own in a large table, as for relative
+/// positions, loading 64 bits of that takes longer than moving the element.
+template <typename Op>
+static void narrowIndices(Op op, Value moved, NarrowTables &tables) {
+  constexpr double largeTable = 8192, manyUses = 16;
+  if (op.getIndices().size() != 1)
+    return;
+  Value index = op.getIndices().front();
+  int64_t axis = llvm::find(op.getInputAxes(), -1) - op.getInputAxes().begin();
+  int64_t size = shapeOf(op.getInput())[axis].getConstant().value_or(INT16_MAX);
+  double count = countOf(index).estimate();
+  if (!elementTypeOf(index).isSignlessInteger(64) || size >= INT16_MAX ||
+      count < largeTable ||
+      !llvm::is_contained(op.getIndexAxes(), rankOf(moved) - 1) ||
+      countOf(moved).estimate() < manyUses * count)
+    return;
+  Value &narrow = tables[{index, size}];
+  if (!narrow) {
+    // What is out of range stays so.
+    GraphBuilder b(op);
+    auto bound = static_cast<double>(size);
+    narrow = b.cast(max(min(b(index), bound), -bound - 1), b.getI16Type());
+  }
+  op.getIndicesMutable().assign(narrow);
+}
+
+void fuse::prepareTables(Block &body) {
   forEach<GatherOp>(body, dropCheck);
   forEach<ScatterOp>(body, gatherInstead);
+  NarrowTables tables;
+  for (Operation &op : body) {
+    if (auto gather = dyn_cast<GatherOp>(op))
+      narrowIndices(gather, gather.getResult(), tables);
+    else if (auto scatter = dyn_cast<ScatterOp>(op))
+      narrowIndices(scatter, scatter.getUpdates(), tables);
+  }
 }

@@ -217,15 +217,16 @@ IndexAlgebra::divideTerms(const Index &index, Extent divisor) {
   return Division{quotient, remainder};
 }
 
-/// Dividing by an argument is slow. If the innermost loop adds at most the
-/// divisor, the rest is divided before that loop, which then needs only a test.
+/// Dividing by an argument is slow. If a place within a row adds at most the
+/// divisor, only the row's start is divided, and each element needs just a
+/// test.
 std::optional<IndexAlgebra::Division>
 IndexAlgebra::divideWithCarry(const Index &index, Extent divisor) {
-  Block *block = getBlock(index);
-  Index outer{index.offset}, inner;
+  Index outer, inner;
+  (index.offset.isConstant() ? inner : outer).offset = index.offset;
   for (const Index::Term &term : index.terms)
-    (term.variable->block == block ? inner : outer).terms.push_back(term);
-  if (divisor.isConstant() || outer.terms.empty() ||
+    (term.coefficient.isConstant() ? inner : outer).terms.push_back(term);
+  if (divisor.isConstant() || outer.terms.empty() || inner.terms.empty() ||
       !isProvablyAtMost(inner.getMaximum(), divisor))
     return std::nullopt;
 

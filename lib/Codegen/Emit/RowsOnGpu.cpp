@@ -200,6 +200,10 @@ void RowEmitter::emitRowOfAnyLength(const Slot &row) {
   Reg size = b.get(length);
   Reg isRound = equal(size & (alignedLanes - 1), 0) & (size.like(64) < size);
   b.when(isRound ^ 1, emit);
+  // In a loop over the lanes of a shifted row, each load waits for the last.
+  constexpr size_t fewOps = 32;
+  if (elements.fusion.getBody()->getOperations().size() <= fewOps)
+    elements.unrollLanes();
   llvm::SaveAndRestore width(lanes, alignedLanes);
   llvm::SaveAndRestore assumption(elements.indices.assumed, {length, lanes});
   b.when(isRound, emit);

@@ -204,9 +204,14 @@ static LogicalResult verifyIndexing(Op op, Value gathered) {
     return failure();
 
   Shape indexShape = select(shapeOf(gathered), op.getIndexAxes());
-  for (Value index : op.getIndices())
-    if (failed(expectType(op, "an index", index, indexShape, getI64(op))))
+  bool isInKernel = !isa<func::FuncOp, LoopOp>(op->getParentOp());
+  for (Value index : op.getIndices()) {
+    Type type = elementTypeOf(index);
+    bool isNarrow = isInKernel && type.isSignlessInteger(16);
+    if (failed(expectType(op, "an index", index, indexShape,
+                          isNarrow ? type : getI64(op))))
       return failure();
+  }
   if (select(shapeOf(op.getInput()), inputKept) !=
       select(shapeOf(gathered), keptAxes))
     return op.emitOpError() << "cannot run " << op.getInput().getType()

@@ -36,7 +36,8 @@ func.func @a_crowded_scatter_gets_copies_of_its_table(%x: !graph.array<f32[2]>, 
 !bins = !graph.array<bf16[n, n, 64]>
 
 // CHECK-LABEL: func @short_rows_are_scattered_without_zeros_or_a_wider_copy
-// CHECK-NEXT:  %[[SUM:.*]] = plan.fusion "bins"(%arg0, %arg1) : {{.*}} -> !graph.array<bf16[n, n, 64]>
+// CHECK-NEXT:  %[[INDEX:.*]] = plan.fusion "loop"(%arg1) : {{.*}} -> !graph.array<i16[n, n]>
+// CHECK:       %[[SUM:.*]] = plan.fusion "bins"(%arg0, %[[INDEX]]) : {{.*}} -> !graph.array<bf16[n, n, 64]>
 // CHECK:       return %[[SUM]]
 func.func @short_rows_are_scattered_without_zeros_or_a_wider_copy(%u: !graph.array<bf16[n, n, n]>, %i: !graph.array<i64[n, n]>) -> !bins {
   %0 = graph.constant dense<0.0> : tensor<bf16>

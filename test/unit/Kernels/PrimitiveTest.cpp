@@ -154,6 +154,16 @@ TEST_P(KernelTest, EachRowAddsIntoItsOwnBins) {
         {{{"m", 0}, {"n", 2}}, {{"m", 3}, {"n", 5}}, {{"m", 1}, {"n", 139}}});
 }
 
+TEST_P(KernelTest, ANarrowedIndexStaysOutOfRange) {
+  Array index = input({n, n}, i64, -3, 3) * 65536 + input({n, n}, i64, -12, 12);
+  auto lookUp = [&](Array at, Bounds bounds) -> Value {
+    return b.gather(input({m, n, 9}), at, {0, 1, -1}, {1, 2}, bounds);
+  };
+  check({lookUp(index, Bounds::Skip),
+         lookUp(input({n, n}, i64, -9, 9), Bounds::Check)},
+        {{{"m", 2}, {"n", 21}}});
+}
+
 TEST_P(KernelTest, ABinOutOfRangeIsAnError) {
   b.setLoc(NameLoc::get(b.getStringAttr("histogram")));
   Array index = input({m, n, 40}, i64, 0, 12);

@@ -229,7 +229,8 @@ def Graph_GatherOp : Graph_PureOp<"gather"> {
     The input's axis i runs along the result's axis `inputAxes[i]`, or, where
     that is -1, is chosen by the next of `indices`. The indices are i64 and have
     one shape, whose axis j runs along the result's axis `indexAxes[j]`. Both
-    lists increase, apart from the -1s, and together they cover the result.
+    lists increase, apart from the -1s, and together they cover the result. In a
+    kernel's body, an index may also be i16.
 
     | ONNX                      | inputAxes  | indexAxes |
     | ------------------------- | ---------- | --------- |

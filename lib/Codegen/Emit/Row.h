@@ -68,6 +68,7 @@ private:
   int64_t countLargeBytes() const;
   int64_t countColumnTerms() const;
   int64_t countNearVectors(unsigned unroll) const;
+  void loadTerms(const Slot &taken);
   Regs sumColumnsOnGpu(Reg first, Reg step);
   void addToCpuPart(const Slot &column, const Slot &element);
   void storeGpuPart(llvm::ArrayRef<Reg> state, const Index &part, Reg start);

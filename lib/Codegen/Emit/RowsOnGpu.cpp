@@ -141,6 +141,14 @@ int64_t RowEmitter::countBundlesAtOnce() const {
                              1, most);
 }
 
+/// Starts the loads for a bundle's sums, which a sum before them would hold up.
+void RowEmitter::loadTerms(const Slot &taken) {
+  for (const Slot &row : getRows(taken))
+    for (const Slot &slot : inRow(row, length, held))
+      for (Value term : columnReductions.getInputs())
+        elements.get(term, slot.position);
+}
+
 /// Takes a group through its bundles, and returns the sums of their columns.
 /// These leave room for few threads, too few to hide the memory's latency, so
 /// each row is loaded during the one before.
@@ -156,8 +164,8 @@ Regs RowEmitter::sumColumnsOnGpu(Reg first, Reg step) {
   for (BlockArgument input : findSampleTerms())
     slow.push_back(input.getArgNumber());
   // To only add up what they gather, threads are many and take few rows each.
-  bool loadsAhead = held.size() * lanes <= kMostHeldElements &&
-                    (hasReductions() || gathered.empty());
+  bool sumsGathered = !hasReductions() && !gathered.empty();
+  bool loadsAhead = held.size() * lanes <= kMostHeldElements && !sumsGathered;
   Regs state;
   for (size_t slot = 0; slot < held.size(); ++slot)
     state.append(columnReductions.start(lanes));
@@ -171,6 +179,14 @@ Regs RowEmitter::sumColumnsOnGpu(Reg first, Reg step) {
         sums = emitRow(row, sums);
       return sums;
     };
+    if (sumsGathered && depth > 1) {
+      auto taken = llvm::map_to_vector(llvm::seq(depth), [&](int64_t i) {
+        return getBundle(start + step * i);
+      });
+      llvm::for_each(taken, [&](const Slot &row) { loadTerms(row); });
+      llvm::for_each(taken, add);
+      return sums;
+    }
     for (int64_t i : llvm::seq(depth)) {
       Slot row = getBundle(start + step * i);
       // A branch costs less than a mask, but all threads must reach a barrier.

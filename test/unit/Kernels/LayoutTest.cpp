@@ -286,6 +286,13 @@ TEST_P(KernelTest, ASumOverAllSamplesLoadsEachOnesTerms) {
   check({b.sum(y, {0, 1}), b.sum(y * x, {0, 1})}, {{{"m", 1}}, {{"m", 200}}});
 }
 
+TEST_P(KernelTest, PackedRowsAreSummedOverTheirSamples) {
+  Array places = input({m * n}, i64, -3, 9);
+  Array rows = b.take(input({7, 128}), places, 0, Bounds::Skip);
+  check({b.sum(b.reshape(rows, {m, n, 128}), 0)},
+        {{{"m", 1}, {"n", 2}}, {{"m", 19}, {"n", 3}}, {{"m", 70}, {"n", 1}}});
+}
+
 TEST_P(KernelTest, AThreadAddsUpAnyCountOfParts) {
   Values results;
   for (Reduction kind : {Reduction::Sum, Reduction::Product, Reduction::Max,

@@ -18,6 +18,15 @@ BatchFlow::BatchFlow(Model model) {
         rows.isConstant() || !length.isConstant())
       rows = length;
   }
+  // Exporters may give each input a symbol of its own for its rows.
+  for (Value input : inputs)
+    if (!shapeOf(input)[0].isConstant())
+      rowCounts.insert(shapeOf(input)[0]);
+  for (Value input : inputs)
+    for (Extent length : shapeOf(input).drop_front())
+      rowCounts.erase(length);
+  rowCounts.insert(rows);
+
   for (Value input : inputs) {
     // Beside a batch of any size, an input of fixed size is a table.
     if (!rows.isConstant() && typeOf(input).getNumElements().isConstant())
@@ -34,7 +43,7 @@ BatchFlow::BatchFlow(Model model) {
 /// Any count is taken to, such as that of the rows that a mask picks.
 bool BatchFlow::dependsOnBatch(Extent extent) const {
   bool depends = hasCount(extent);
-  extent.walkSymbols([&](Extent symbol) { depends |= symbol == rows; });
+  extent.walkSymbols([&](Extent symbol) { depends |= countsRows(symbol); });
   return depends;
 }
 
@@ -49,7 +58,7 @@ bool BatchFlow::followRows(Operation *op) {
       continue;
     ArrayRef<unsigned> factors = axes[place->second];
     const auto *exact = llvm::find_if(factors, [&](unsigned factor) {
-      return rule.factors[factor].extent == rows;
+      return countsRows(rule.factors[factor].extent);
     });
     unsigned factor = exact == factors.end() ? factors.front() : *exact;
     reduces |= rule.factors[factor].kind == FactorKind::Reduced;
@@ -73,6 +82,7 @@ void BatchFlow::locateRows(Value value, bool isCombined) {
   if (open != shape.end())
     rowAxes[value] = open - shape.begin();
   else if (type.getNumElements() == 1 ||
+           (!rows.isConstant() && !isa<BlockArgument>(value)) ||
            (isCombined && !rowAxes.contains(value)))
     pooled.insert(value);
   else if (rows.isConstant() && exactDiv(shape[0], rows))

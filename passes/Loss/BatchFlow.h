@@ -16,6 +16,8 @@ public:
 
   /// The number of rows in the batch.
   Extent getRows() const { return rows; }
+  /// Whether `extent` is that number, under any of its names.
+  bool countsRows(Extent extent) const { return rowCounts.contains(extent); }
   /// Whether `value` depends on a parameter.
   bool isTrained(mlir::Value value) const { return trained.contains(value); }
   /// Whether it depends on the batch.
@@ -35,6 +37,7 @@ private:
   void locateRows(mlir::Value value, bool isCombined);
 
   Extent rows = 1;
+  llvm::DenseSet<Extent> rowCounts;
   llvm::DenseSet<mlir::Value> trained, batched, pooled, sums;
   /// The axis along which the rows lie, where that is known.
   llvm::DenseMap<mlir::Value, int64_t> rowAxes;

@@ -4,8 +4,10 @@
 using namespace mlir;
 using namespace headwater::graph;
 
-/// How many ops before a loss or its sum are looked at.
+/// How many ops before a sum or a divisor are looked at.
 static constexpr unsigned kMaxDepth = 12;
+/// How many ops may combine the terms. A loop may add one for each weight.
+static constexpr unsigned kMaxOps = 2048;
 
 /// What `value` is a copy of, perhaps in another shape or type.
 static Value skipCopies(Value value) {
@@ -49,9 +51,25 @@ bool LossTerms::isMadeOfMeans(Value value, unsigned depth) const {
 
 /// Whether `value` is a number of rows or a sum of weights.
 bool LossTerms::isCount(Value value) const {
-  return !flow.isTrained(value) &&
-         (skipCopies(value).getDefiningOp<ExtentOp>() ? flow.isBatched(value)
-                                                      : isSumOverRows(value));
+  if (flow.isTrained(value))
+    return false;
+  Operation *op = skipCopies(value).getDefiningOp();
+  if (isa_and_present<ExtentOp>(op))
+    return flow.isBatched(value);
+  return isSumOverRows(value) || (op && isDifferenceOfCounts(op));
+}
+
+/// With a fixed batch size, a constant stands for a count in
+/// `elements - padding` and in `tokens - rows`.
+bool LossTerms::isDifferenceOfCounts(Operation *op) const {
+  std::optional<int64_t> rows = getRows().getConstant();
+  if (!rows || !isa<SubOp>(op))
+    return false;
+  Value lhs = op->getOperand(0), rhs = op->getOperand(1);
+  if (flow.isFixed(lhs))
+    return isMadeOfCounts(rhs);
+  std::optional<double> less = getSplat(rhs);
+  return less && std::fmod(*less, *rows) == 0 && isSumOverRows(lhs);
 }
 
 /// Models clamp a count, add a little to it, or divide it by another.
@@ -123,7 +141,7 @@ bool LossTerms::repeatsStatistic(BroadcastOp op) const {
       inverse && flow.isFixed(inverse.getLhs()))
     return false;
   ArrayRef<int64_t> kept = op.getAxes();
-  return kept.empty() || kept.front() != 0 || shapeOf(op)[0] != getRows();
+  return kept.empty() || kept.front() != 0 || !flow.countsRows(shapeOf(op)[0]);
 }
 
 /// `summand` with a total for each count that divides it, as one does where the
@@ -175,7 +193,13 @@ Value LossTerms::getShareOfMean(DivOp mean, Path path) {
   Path inner = path;
   inner.divisors.push_back(divisor);
   inner.isAveraged = false;
-  return divide(getShare(mean.getLhs(), inner), divisor, path);
+  Operation *earlier = std::exchange(inexact, nullptr);
+  Value share = getShare(mean.getLhs(), inner);
+  // What has been averaged, as in a variance, must not shrink once more.
+  if (inexact && isMadeOfMeans(mean.getLhs(), 0))
+    return weighByRows(mean, path);
+  inexact = inexact ? inexact : earlier;
+  return divide(share, divisor, path);
 }
 
 /// The operands that `op` is linear in, if it combines pooled values so.
@@ -210,7 +234,7 @@ Value LossTerms::getShare(Value value, Path path) {
   if (!flow.isBatched(value))
     return weighByRows(value, path);
 
-  if (op && path.depth++ < kMaxDepth && flow.isPooled(value)) {
+  if (op && flow.isPooled(value) && visited++ < kMaxOps) {
     auto quotient = dyn_cast<DivOp>(op);
     if (SmallVector<unsigned> linear = getLinearOperands(op); !linear.empty()) {
       path.isAveraged |=
@@ -229,21 +253,26 @@ Value LossTerms::getShare(Value value, Path path) {
   bool hasMeans = isMadeOfMeans(value, 0);
   if (!path.divisors.empty() && !hasMeans) {
     noteUnlessAdditive(value);
-    return value;
+    return divideByTotals(value, path);
   }
   // Where the rows' axis is not known, any sum is taken to be over it.
-  auto sum = dyn_cast_if_present<ReduceOp>(op);
-  bool isSum =
-      flow.isSumOverRows(value) || (sum && sum.getKind() == Reduction::Sum &&
-                                    !flow.isPooled(sum.getInput()));
+  auto reduction = dyn_cast_if_present<ReduceOp>(op);
+  bool isSum = flow.isSumOverRows(value) ||
+               (reduction && reduction.getKind() == Reduction::Sum &&
+                !flow.isPooled(reduction.getInput()));
   // With a fixed batch size, the count of a mean is just a constant.
-  if (isSum && !(path.isAveraged && getRows().isConstant()))
-    return divideByTotals(value, {path.replace});
+  if (isSum && !(path.isAveraged && getRows().isConstant())) {
+    Value sum = divideByTotals(value, {path.replace});
+    if (getRows() != 1 || sum != value)
+      return sum;
+    ambiguous = op;
+  }
   if (op && getRows() != 1 && !isSum)
     inexact = op;
   return weighByRows(value, path);
 }
 
 Value LossTerms::getShare(Value loss, ReplaceDivisor replace) {
+  visited = 0;
   return getShare(loss, Path{replace});
 }

@@ -34,6 +34,8 @@ public:
   /// The last op of a term that no sum of shares gives exactly, if there is
   /// one.
   mlir::Operation *inexact = nullptr;
+  /// A sum over a batch of one row, which is taken for a mean, if there is one.
+  mlir::Operation *ambiguous = nullptr;
 
 private:
   /// What lies between a value and the loss.
@@ -47,6 +49,7 @@ private:
 
   bool isSumOverRows(mlir::Value value) const;
   bool isCount(mlir::Value value) const;
+  bool isDifferenceOfCounts(mlir::Operation *op) const;
   bool isMadeOfCounts(mlir::Value divisor, unsigned depth = 0) const;
   bool isMadeOfMeans(mlir::Value value, unsigned depth) const;
   bool repeatsStatistic(BroadcastOp op) const;
@@ -64,6 +67,8 @@ private:
   GraphBuilder b;
   /// The number of rows, once a term has needed it.
   Array rowCount;
+  /// The ops that have been met on the way to the terms.
+  unsigned visited = 0;
 };
 
 } // namespace headwater::graph

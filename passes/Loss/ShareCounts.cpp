@@ -92,6 +92,10 @@ struct ShareCounts : headwater::impl::ShareCountsPassBase<ShareCounts> {
       emitWarning(terms.inexact->getLoc())
           << "the loss is no sum or mean over the rows, so each micro-batch or "
              "rank computes its own, and those are averaged";
+    if (terms.ambiguous)
+      emitWarning(terms.ambiguous->getLoc())
+          << "with a fixed batch size of 1, a sum over the rows cannot be told "
+             "from their mean, and is taken for the mean";
     if (!batches)
       results.append(counts);
     model.setResults(results);

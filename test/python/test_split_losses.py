@@ -39,6 +39,11 @@ LOSSES = {
     "repeated_means": lambda y, labels, kept: (each(y, labels).mean(0)[:, None] * torch.arange(3.0)).sum(),
     "transposed_means": lambda y, labels, kept: each(y, labels).T.mean(1).sum(),
     "count_by_axes": lambda y, labels, kept: (each(y, labels) * kept).sum(0).sum() / kept.sum(0).sum().clamp(min=1),
+    "all_but_padding": lambda y, labels, kept: (each(y, labels) * kept).sum() / (kept.numel() - (~kept).sum()),
+    "share_without_padding": lambda y, labels, kept: (each(y, labels) * kept).mean() / (1 - (~kept).float().mean()),
+    "count_less_rows": lambda y, labels, kept: each(y, labels).sum() / ((labels + 2).sum() - y.shape[0]),
+    "many_terms": lambda y, labels, kept: sum((y[..., i % 3] * i).sum() for i in range(40)) + y.square().mean(),
+    "many_penalties": lambda y, labels, kept, s: sum(((s * i).square().sum() for i in range(40)), y[kept].mean()),
     "learned_weight": lambda y, labels, kept, s: each(y, labels)[kept].mean() * (-s).exp() + s,
     "two_counts_and_a_sum": lambda y, labels, kept: (
         F.cross_entropy(y.transpose(1, 2), labels.masked_fill(~kept, -100)) + y.square().mean() + y.tanh().sum() / 8
@@ -47,8 +52,10 @@ LOSSES = {
 # In a batch of fixed size, these divide by constants.
 OVER_ROWS = {
     "mean_over_rows": lambda y, labels, kept: each(y, labels).mean() / y.shape[0],
+    "over_rows_of_labels": lambda y, labels, kept: y.square().sum() / labels.shape[0],
     "mean_over_count": lambda y, labels, kept: each(y, labels).mean() / kept.sum(),
     "count_and_rows": lambda y, labels, kept: (each(y, labels) * kept).sum() / kept.sum() / y.shape[0] + y.mean(),
+    "mean_with_normalized_weights": lambda y, labels, kept: (each(y, labels) * (labels / (labels + 1).sum())).mean(),
     "one_row_less_in_each_place": lambda y, labels, kept: (each(y, labels).sum(0) / (y.shape[0] - 1)).sum(),
     "one_row_less": lambda y, labels, kept: each(y, labels).sum() / (y.shape[0] - 1),
 }
@@ -68,6 +75,8 @@ INEXACT = {
     "root_of_each_place": lambda y, labels, kept: each(y, labels).mean(0).sqrt().sum(),
     "count_of_each_place": lambda y, labels, kept: ((each(y, labels) * labels).sum(0) / (labels + 1).sum(0)).mean(),
     "product_of_means": lambda y, labels, kept: (y.softmax(2).mean((0, 1)) * y.sigmoid().mean((0, 1))).sum(),
+    "hardest": lambda y, labels, kept: each(y, labels).flatten().topk(3)[0].mean(),
+    "variance": lambda y, labels, kept: y.var(),
     "covariance": lambda y, labels, kept: (y[:, 0].T @ y[:, 1] / y.shape[0]).square().sum(),
 }
 
@@ -82,7 +91,7 @@ class Model(nn.Module):
         return self.loss(self.linear(x) + table.sum(0), labels, kept, *self.own)
 
 
-def export(loss, rows, is_dynamic=True, dtype=torch.float32):
+def export(loss, rows, is_dynamic=True, dtype=torch.float32, traced=2, name_axis=lambda name: "batch"):
     """Gives the data, and its loss and gradient's norm. The second batch of two keeps nothing."""
     torch.manual_seed(0)
     model = Model((LOSSES | OVER_ROWS | WITH_STATISTICS | INEXACT)[loss]).to(dtype)
@@ -93,10 +102,10 @@ def export(loss, rows, is_dynamic=True, dtype=torch.float32):
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model,
-            (table[:2], *(value[:2] for value in data.values())),
+            (table[:traced], *(value[:traced] for value in data.values())),
             "model.onnx",
             input_names=["table", *data],
-            dynamic_axes={name: {0: "batch"} for name in data if is_dynamic},
+            dynamic_axes={name: {0: name_axis(name)} for name in data if is_dynamic},
             do_constant_folding=False,
             dynamo=False,
         )
@@ -171,3 +180,25 @@ def test_a_check_takes_float64(headwater):
 def test_only_one_rank_warns(headwater):
     data = export(next(iter(INEXACT)), rows=8)[0]
     assert on_ranks(headwater, 2).train("model.onnx", data).stderr.count("no sum or mean over the rows") == 1
+
+
+@pytest.mark.parametrize("loss", ["hardest", "variance"])
+def test_an_average_stays_that_of_the_parts(headwater, loss):
+    data, value, norm = export(loss, rows=2)
+    result = headwater.train("model.onnx", repeat(data, True), "--no-shuffle", "--batch-size", 2, "--accumulate", 4)
+    assert [result.log[0]["loss"], result.log[0]["grad_norm"]] == pytest.approx([value, norm], rel=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["mean_of_sums", "over_rows_of_labels"])
+def test_each_input_may_name_its_rows(headwater, loss):
+    assert_whole(headwater, *export(loss, rows=7, name_axis="{}_rows".format))
+
+
+def test_a_sum_over_one_fixed_row_is_taken_for_a_mean(headwater):
+    data, value, norm = export("mean_of_sums", rows=4, is_dynamic=False, traced=1)
+    result = headwater.train(
+        "model.onnx", data, "--batch-size", 1, "--accumulate", 4, "--lr", 0, "--eval-data", "data.npz"
+    )
+    (step,) = result.log
+    assert "is taken for the mean" in result.stderr
+    assert [step["loss"], step["eval_loss"], step["grad_norm"]] == pytest.approx([value, value, norm], rel=1e-5)

@@ -287,7 +287,7 @@ TEST_P(KernelTest, ASumOverAllSamplesLoadsEachOnesTerms) {
 }
 
 TEST_P(KernelTest, PackedRowsAreSummedOverTheirSamples) {
-  Array places = input({m * n}, i64, -3, 9);
+  Array places = b.reshape(input({m, n}, i64, -3, 9), {m * n});
   Array rows = b.take(input({7, 128}), places, 0, Bounds::Skip);
   check({b.sum(b.reshape(rows, {m, n, 128}), 0)},
         {{{"m", 1}, {"n", 2}}, {{"m", 19}, {"n", 3}}, {{"m", 70}, {"n", 1}}});

@@ -96,11 +96,14 @@ static bool picksFew(Operation *op) {
          countOf(gather).estimate() < countOf(gather.getInput()).estimate() / 4;
 }
 
-/// Whether the op makes a table of indices narrow, for those who read it often.
+/// Whether the op gives narrow indices, which only pay if they are stored.
 static bool narrowsIndices(Operation *op) {
-  return isa<CastOp>(op) && !onlyWidens(op) &&
-         elementTypeOf(op->getResult(0)).isInteger(16) &&
-         llvm::all_of(op->getUsers(), llvm::IsaPred<GatherOp, ScatterOp>);
+  return elementTypeOf(op->getResult(0)).isInteger(16) &&
+         llvm::any_of(op->getUses(), [](OpOperand &use) {
+           unsigned first = isa<ScatterOp>(use.getOwner()) ? 2 : 1;
+           return isa<GatherOp, ScatterOp>(use.getOwner()) &&
+                  use.getOperandNumber() >= first;
+         });
 }
 
 static unsigned getCost(Operation *op) {

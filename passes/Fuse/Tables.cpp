@@ -121,18 +121,17 @@ static void narrowIndices(Op op, Value moved, NarrowTables &tables) {
     return;
   Value index = op.getIndices().front();
   int64_t axis = llvm::find(op.getInputAxes(), -1) - op.getInputAxes().begin();
-  int64_t size = shapeOf(op.getInput())[axis].getConstant().value_or(INT16_MAX);
+  std::optional<int64_t> size = shapeOf(op.getInput())[axis].getConstant();
   double count = countOf(index).estimate();
-  if (!elementTypeOf(index).isSignlessInteger(64) || size >= INT16_MAX ||
-      count < largeTable ||
+  if (!size || *size >= INT16_MAX || count < largeTable ||
       !llvm::is_contained(op.getIndexAxes(), rankOf(moved) - 1) ||
       countOf(moved).estimate() < manyUses * count)
     return;
-  Value &narrow = tables[{index, size}];
+  Value &narrow = tables[{index, *size}];
   if (!narrow) {
     // What is out of range stays so.
     GraphBuilder b(op);
-    auto bound = static_cast<double>(size);
+    auto bound = static_cast<double>(*size);
     narrow = b.cast(max(min(b(index), bound), -bound - 1), b.getI16Type());
   }
   op.getIndicesMutable().assign(narrow);

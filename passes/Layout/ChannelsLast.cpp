@@ -281,7 +281,7 @@ bool Mover::moveAcrossShuffle(TransposeOp op) {
   if (!from || from->splitsAxes())
     return false;
   ArrayRef<int64_t> order = op.getPermutation();
-  Cut to{Shape(shapeOf(op)), from->begin, from->begin, from->owners};
+  Cut to{Shape(shapeOf(op)), from->begin, from->begin, getAxes(rankOf(op))};
   while (to.end < rankOf(op) && order[to.end] >= from->begin &&
          order[to.end] < from->end)
     ++to.end;

@@ -194,12 +194,12 @@ Value LossTerms::getShareOfMean(DivOp mean, Path path) {
   inner.divisors.push_back(divisor);
   inner.isAveraged = false;
   Operation *earlier = std::exchange(inexact, nullptr);
-  Value share = getShare(mean.getLhs(), inner);
+  Value share = divide(getShare(mean.getLhs(), inner), divisor, path);
   // What has been averaged, as in a variance, must not shrink once more.
   if (inexact && isMadeOfMeans(mean.getLhs(), 0))
     return weighByRows(mean, path);
   inexact = inexact ? inexact : earlier;
-  return divide(share, divisor, path);
+  return share;
 }
 
 /// The operands that `op` is linear in, if it combines pooled values so.

@@ -157,7 +157,7 @@ def test_ranks_of_which_the_last_has_no_rows(headwater, loss):
 @pytest.mark.parametrize("loss", INEXACT)
 def test_a_loss_that_cannot_be_put_together_gets_a_warning(headwater, loss):
     data = export(loss, rows=8)[0]
-    assert "warning" not in headwater.train("model.onnx", data).stderr
+    assert "warning" not in headwater.train("model.onnx", data, "--eval-data", "data.npz").stderr
     assert headwater.train("model.onnx", data, "--accumulate", 2).stderr.count("no sum or mean over the rows") == 1
 
 

@@ -11,6 +11,8 @@ using namespace headwater::graph;
 /// A block has a warp for each of its rows.
 static constexpr unsigned kRows = 8;
 static constexpr unsigned kMostLanes = 4;
+/// Between two rows' bins, so that they start in different banks.
+static constexpr int64_t kPadding = kMostLanes;
 
 namespace {
 class BinEmitter {
@@ -36,7 +38,7 @@ private:
   ScatterOp op;
   Extent rows;
   int64_t bins;
-  /// From one row's bins to the next, so that they start in different banks.
+  /// From one row's bins to the next.
   int64_t stride;
   Value shared;
 };
@@ -44,11 +46,13 @@ private:
 
 BinEmitter::BinEmitter(Elements &elements)
     : elements(elements), b(elements.b),
-      op(elements.getResults().front().getDefiningOp<ScatterOp>()),
+      op(cast<ScatterOp>(elements.getResults().front().getDefiningOp())),
       rows(product(shapeOf(op).drop_back())),
       bins(shapeOf(op).back().getOffset()),
-      stride(int64_t(llvm::alignTo(bins, kWarp)) + kMostLanes),
-      shared(b.allocateShared(b.getF32Type(), kRows * stride)) {}
+      stride(int64_t(llvm::alignTo(bins, kWarp)) + kPadding),
+      shared(b.allocateShared(b.getF32Type(), kRows * stride)) {
+  assert(plan::addsIntoBins(op) && "the rows must fit in shared memory");
+}
 
 /// Each run of so many `neighbours` among the threads has one row.
 BinEmitter::Worker BinEmitter::getWorker(unsigned neighbours) {

@@ -384,11 +384,16 @@ Value KernelBuilder::selectBuffer(Reg condition, Value onTrue, Value onFalse) {
 }
 
 Place KernelBuilder::allocateVariable(Type type) {
-  Place place{{}, type};
+  Place place{{}, type, get(0)};
+  {
+    // LLVM makes registers only of what is allocated before the first branch.
+    InsertionGuard guard(*this);
+    setInsertionPointToStart(entry);
+    place.buffer =
+        create<LLVM::AllocaOp>(getControl().getType(), getStoredType(type),
+                               create<LLVM::ConstantOp>(getI64Type(), 1));
+  }
   hoistTo(entry, [&] {
-    place.buffer = create<LLVM::AllocaOp>(getControl().getType(),
-                                          getStoredType(type), get(1).value);
-    place.position = get(0);
     store(place, constant(int64_t{0}, type));
     return Reg();
   });

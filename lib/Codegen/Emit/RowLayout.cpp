@@ -132,9 +132,10 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
     team.members = countSweepers(length, lanes, rows == 1);
     team.groups = team.members == kWarp ? 4 : 1;
     // A patch of a transposed array has fewer cache lines than a row of it.
+    constexpr unsigned patchWidth = 8;
     if (team.members == kWarp && !hasReductions() &&
         readsColumns(elements.fusion, rows * length))
-      team = {.members = 8, .groups = 16};
+      team = {.members = patchWidth, .groups = team.getThreads() / patchWidth};
     return 0;
   }
   takesTiles = !hasReductions() && !prefersWholeRows(vectors);
@@ -163,8 +164,9 @@ unsigned RowEmitter::chooseTeam(bool holdsRow) {
                  (lanes <= 2 && partialResults.empty() &&
                   size <= kMostHeldElements * kWarp);
   if (isShort && size > 0 && rows.estimate() >= manyRows) {
+    constexpr int64_t fewElements = 4, halfWarp = kWarp / 2;
     int64_t members =
-        std::max(std::min(llvm::divideCeilSigned(size, 4), int64_t{kWarp / 2}),
+        std::max(std::min(llvm::divideCeilSigned(size, fewElements), halfWarp),
                  llvm::divideCeilSigned(size, kMostHeldElements));
     slots = llvm::divideCeil(count, llvm::PowerOf2Ceil(members));
   }

@@ -204,7 +204,10 @@ static LogicalResult verifyIndexing(Op op, Value gathered) {
     return failure();
 
   Shape indexShape = select(shapeOf(gathered), op.getIndexAxes());
-  bool isInKernel = !isa<func::FuncOp, LoopOp>(op->getParentOp());
+  // Of the ops that hold others, only a kernel is of a later dialect.
+  Operation *parent = op->getParentOp();
+  bool isInKernel = parent && !isa<func::FuncOp>(parent) &&
+                    parent->getDialect() != op->getDialect();
   for (Value index : op.getIndices()) {
     Type type = elementTypeOf(index);
     bool isNarrow = isInKernel && type.isSignlessInteger(16);

@@ -22,20 +22,21 @@ static Extent getTraffic(FusionOp fusion) {
                                   : min(parts.lookup(value), countOf(value));
   };
   // Such a kernel touches only the elements that it updates.
-  auto scatter = fusion.getSchedule() == kScatter
-                     ? *fusion.getBody()->getOps<ScatterOp>().begin()
-                     : ScatterOp();
+  bool isInPlace = fusion.getSchedule() == kScatter;
   for (Value result : fusion.getBody()->getTerminator()->getOperands()) {
     wholes.insert(result);
-    charge(result, scatter ? min(countOf(result), countOf(scatter.getUpdates()))
-                           : countOf(result));
+    auto scatter = result.getDefiningOp<ScatterOp>();
+    charge(result, isInPlace
+                       ? min(countOf(result), countOf(scatter.getUpdates()))
+                       : countOf(result));
   }
   for (Operation &op : llvm::reverse(fusion.getBody()->without_terminator())) {
     Value result = op.getResult(0);
     bool followsResult =
         op.hasTrait<Pointwise>() || isa<ReshapeOp, TransposeOp>(op);
     for (auto [number, operand] : llvm::enumerate(op.getOperands())) {
-      if (&op == scatter && number == 0)
+      if (auto scatter = dyn_cast<ScatterOp>(op);
+          scatter && isInPlace && number == 0)
         parts[operand] += countOf(scatter.getUpdates());
       else if (followsResult ? !wholes.contains(result)
                              : isa<SliceOp, GatherOp>(op) && number == 0)

@@ -49,6 +49,18 @@ bool LossTerms::isMadeOfMeans(Value value, unsigned depth) const {
   });
 }
 
+/// Whether the rows of `value` read a result of them all, as in a variance.
+bool LossTerms::readsOwnStatistic(Value value, unsigned depth) const {
+  Operation *op = value.getDefiningOp();
+  if (!op || depth == kMaxDepth || !flow.isTrained(value))
+    return false;
+  return llvm::any_of(op->getOperands(), [&](Value operand) {
+    return (flow.isPooled(operand) && flow.isTrained(operand) &&
+            !flow.isPooled(value)) ||
+           readsOwnStatistic(operand, depth + 1);
+  });
+}
+
 /// Whether `value` is a number of rows or a sum of weights.
 bool LossTerms::isCount(Value value) const {
   if (flow.isTrained(value))
@@ -96,6 +108,44 @@ Value LossTerms::getWhole(Value divisor, GetTotal getTotal) {
   return cloneWith(b, op, operands, typeOf(divisor));
 }
 
+/// Whether a factor that is made of counts falls as they grow.
+bool LossTerms::isReciprocal(Value factor) const {
+  Operation *op = skipCopies(factor).getDefiningOp();
+  if (!isa_and_present<MulOp, DivOp, PowOp, NegOp>(op))
+    return false;
+  if (isa<PowOp>(op))
+    return getSplat(op->getOperand(1)).value_or(0) < 0;
+  Value first = op->getOperand(0), last = op->getOperands().back();
+  if (flow.isFixed(first))
+    return isa<DivOp>(op) || isReciprocal(last);
+  return (first == last || flow.isFixed(last)) && isReciprocal(first);
+}
+
+/// Takes in the ops that have been added.
+void LossTerms::visitBetween(Operation *previous, Operation *next) {
+  for (Operation *op = previous->getNextNode(); op != next;
+       op = op->getNextNode())
+    flow.visit(op);
+}
+
+/// The divisor that stands for a factor or a condition, or null unless it is
+/// made of counts.
+Value LossTerms::invert(Value factor, Type type, bool negate) {
+  Value scalar = findScalar(factor);
+  if (!scalar || !isMadeOfCounts(scalar))
+    return {};
+  // The mean of a fixed batch would grow with the number of parts.
+  if (getRows().isConstant() && isMadeOfMeans(scalar, 0))
+    return {};
+  Value &inverse = inverses[{scalar, type, negate}];
+  if (!inverse) {
+    Operation *next = &*b.getInsertionPoint(), *previous = next->getPrevNode();
+    inverse = 1 / b.cast(negate ? ~b(scalar) : scalar, type);
+    visitBetween(previous, next);
+  }
+  return isMadeOfCounts(inverse) ? inverse : Value();
+}
+
 /// In `sum / (rows - 1)` the count is `rows`, unless the sum has that many
 /// terms too.
 void LossTerms::separateOffset(DivOp mean) {
@@ -113,9 +163,7 @@ void LossTerms::separateOffset(DivOp mean) {
                                    ArrayType::get({}, elementTypeOf(mean)));
   mean.getRhsMutable().assign(
       before.broadcastTo(count + static_cast<double>(offset), shapeOf(mean)));
-  for (Operation *op = previous->getNextNode(); op != mean;
-       op = op->getNextNode())
-    flow.visit(op);
+  visitBetween(previous, mean);
 }
 
 /// For a value that will be added up over the parts. A product or a slice may
@@ -182,24 +230,68 @@ Value LossTerms::weighByRows(Value value, const Path &path) {
   return b(value) * b.cast(share, elementTypeOf(value));
 }
 
-Value LossTerms::getShareOfMean(DivOp mean, Path path) {
-  separateOffset(mean);
-  Value divisor = findScalar(mean.getRhs());
+/// `mean` is `sum / divisor`.
+Value LossTerms::getShareOfMean(Value mean, Value sum, Value divisor,
+                                Path path) {
   if (!isMadeOfCounts(divisor)) {
-    noteUnlessAdditive(mean.getLhs());
+    noteUnlessAdditive(sum);
     noteUnlessAdditive(divisor);
-    return divide(mean.getLhs(), divisor, path);
+    return divide(sum, divisor, path);
   }
   Path inner = path;
   inner.divisors.push_back(divisor);
   inner.isAveraged = false;
+  inner.isCounted = true;
   Operation *earlier = std::exchange(inexact, nullptr);
-  Value share = divide(getShare(mean.getLhs(), inner), divisor, path);
+  Value share = divide(getShare(sum, inner), divisor, path);
   // What has been averaged, as in a variance, must not shrink once more.
-  if (inexact && isMadeOfMeans(mean.getLhs(), 0))
+  if (inexact && isMadeOfMeans(sum, 0))
     return weighByRows(mean, path);
   inexact = inexact ? inexact : earlier;
   return share;
+}
+
+/// As in `1 / count * sum` and `mean * rows`. Null for any other product.
+Value LossTerms::getShareOfProduct(MulOp product, Path path) {
+  Value term = product.getLhs(), factor = product.getRhs();
+  if (!flow.isTrained(term))
+    std::swap(term, factor);
+  Value divisor = invert(factor, elementTypeOf(product));
+  if (!divisor || !flow.isTrained(term) || readsOwnStatistic(term, 0))
+    return {};
+  if (isReciprocal(findScalar(factor)))
+    return getShareOfMean(product, term, divisor, path);
+  // In a fixed batch, a count that multiplies may undo a constant that divides.
+  if (getRows().isConstant() &&
+      !elementTypeOf(skipCopies(findScalar(factor))).isInteger(1))
+    return {};
+  Path inner = path;
+  inner.divisors.push_back(divisor);
+  return divide(getShare(term, inner), divisor, path);
+}
+
+/// As in `where(count > 0, sum / count, 0)`. Null unless counts decide.
+Value LossTerms::getShareOfChoice(WhereOp choice, const Path &path) {
+  Array total = b.splatLike(0, choice);
+  for (bool negate : {false, true}) {
+    Value term = choice->getOperand(negate ? 2 : 1);
+    if (getSplat(term) == 0)
+      continue;
+    Value divisor = invert(choice->getOperand(0), b.getF32Type(), negate);
+    if (!divisor)
+      return {};
+    Path inner = path;
+    inner.divisors.push_back(divisor);
+    Array holds = equal(b.reshape(path.replace(inner.divisors), {}), 1);
+    Operation *earlier = std::exchange(inexact, nullptr);
+    Array share = b(getShare(term, inner));
+    // What each part computes for itself needs that part's own guard.
+    if (inexact)
+      return {};
+    inexact = earlier;
+    total = where(holds, share, total);
+  }
+  return total;
 }
 
 /// The operands that `op` is linear in, if it combines pooled values so.
@@ -229,6 +321,21 @@ SmallVector<unsigned> LossTerms::getLinearOperands(Operation *op) const {
   return {};
 }
 
+/// Null unless `op` divides, multiplies or chooses by a number of the batch.
+Value LossTerms::getShareByCounts(Operation *op, const Path &path) {
+  if (!isa<DivOp, MulOp, WhereOp>(op) || !typeOf(op->getResult(0)).isFloat())
+    return {};
+  if (auto product = dyn_cast<MulOp>(op))
+    return getShareOfProduct(product, path);
+  if (auto choice = dyn_cast<WhereOp>(op))
+    return getShareOfChoice(choice, path);
+  auto mean = cast<DivOp>(op);
+  if (flow.isTrained(mean.getRhs()) || !findScalar(mean.getRhs()))
+    return {};
+  separateOffset(mean);
+  return getShareOfMean(mean, mean.getLhs(), findScalar(mean.getRhs()), path);
+}
+
 Value LossTerms::getShare(Value value, Path path) {
   Operation *op = value.getDefiningOp();
   if (!flow.isBatched(value))
@@ -238,20 +345,19 @@ Value LossTerms::getShare(Value value, Path path) {
     auto quotient = dyn_cast<DivOp>(op);
     if (SmallVector<unsigned> linear = getLinearOperands(op); !linear.empty()) {
       path.isAveraged |=
-          quotient && flow.isFixed(quotient.getRhs()) && path.divisors.empty();
+          quotient && flow.isFixed(quotient.getRhs()) && !path.isCounted;
       SmallVector<Value> shares(op->getOperands());
       for (unsigned i : linear)
         shares[i] = getShare(shares[i], path);
       return cloneWith(b, op, shares, typeOf(value));
     }
-    if (quotient && typeOf(value).isFloat() &&
-        !flow.isTrained(quotient.getRhs()) && findScalar(quotient.getRhs()))
-      return getShareOfMean(quotient, path);
+    if (Value share = getShareByCounts(op, path))
+      return share;
   }
 
   // What a count divides is a sum, unless it is seen to be a mean.
   bool hasMeans = isMadeOfMeans(value, 0);
-  if (!path.divisors.empty() && !hasMeans) {
+  if (path.isCounted && !hasMeans) {
     noteUnlessAdditive(value);
     return divideByTotals(value, path);
   }
@@ -262,7 +368,7 @@ Value LossTerms::getShare(Value value, Path path) {
                 !flow.isPooled(reduction.getInput()));
   // With a fixed batch size, the count of a mean is just a constant.
   if (isSum && !(path.isAveraged && getRows().isConstant())) {
-    Value sum = divideByTotals(value, {path.replace});
+    Value sum = divideByTotals(value, {path.replace, path.divisors});
     if (getRows() != 1 || sum != value)
       return sum;
     ambiguous = op;

@@ -10,7 +10,8 @@
 namespace headwater::graph {
 
 /// Rewrites the linear arithmetic at the end of a loss. That is a sum of terms,
-/// each a sum over the rows with some divisors that are made of counts.
+/// each a sum over the rows with some divisors that are made of counts. A
+/// factor is its inverse among them, so a condition is 1 or infinity.
 class LossTerms {
 public:
   /// The divisors of a term, the outermost first.
@@ -43,8 +44,8 @@ private:
     ReplaceDivisor replace;
     Divisors divisors = {};
     unsigned depth = 0;
-    /// Whether a constant divides the value.
-    bool isAveraged = false;
+    /// Whether a constant divides the value, and whether a count does.
+    bool isAveraged = false, isCounted = false;
   };
 
   bool isSumOverRows(mlir::Value value) const;
@@ -52,14 +53,22 @@ private:
   bool isDifferenceOfCounts(mlir::Operation *op) const;
   bool isMadeOfCounts(mlir::Value divisor, unsigned depth = 0) const;
   bool isMadeOfMeans(mlir::Value value, unsigned depth) const;
+  bool readsOwnStatistic(mlir::Value value, unsigned depth) const;
+  bool isReciprocal(mlir::Value factor) const;
   bool repeatsStatistic(BroadcastOp op) const;
   llvm::SmallVector<unsigned> getLinearOperands(mlir::Operation *op) const;
+  void visitBetween(mlir::Operation *previous, mlir::Operation *next);
   void separateOffset(DivOp mean);
+  mlir::Value invert(mlir::Value factor, mlir::Type type, bool negate = false);
   void noteUnlessAdditive(mlir::Value value);
 
   Array divide(mlir::Value value, mlir::Value divisor, Path path);
   mlir::Value getShare(mlir::Value value, Path path);
-  mlir::Value getShareOfMean(DivOp mean, Path path);
+  mlir::Value getShareByCounts(mlir::Operation *op, const Path &path);
+  mlir::Value getShareOfMean(mlir::Value mean, mlir::Value sum,
+                             mlir::Value divisor, Path path);
+  mlir::Value getShareOfProduct(MulOp product, Path path);
+  mlir::Value getShareOfChoice(WhereOp choice, const Path &path);
   mlir::Value divideByTotals(mlir::Value summand, Path path);
   mlir::Value weighByRows(mlir::Value value, const Path &path);
 
@@ -67,6 +76,9 @@ private:
   GraphBuilder b;
   /// The number of rows, once a term has needed it.
   Array rowCount;
+  /// Each call of `getShare` must find the same divisors.
+  llvm::DenseMap<std::tuple<mlir::Value, mlir::Type, unsigned>, mlir::Value>
+      inverses;
   /// The ops that have been met on the way to the terms.
   unsigned visited = 0;
 };

@@ -114,8 +114,11 @@ void LossParts::returnTotal() {
   Array total;
   for (int64_t place : llvm::seq(std::ssize(parts))) {
     Array part = getSum(place);
-    for (Value divisor : parts[place])
-      part = part / toVector(terms.getWhole(divisor, getTotal));
+    // A condition that fails hides the 0 / 0 that it guards against.
+    for (Value divisor : llvm::reverse(parts[place])) {
+      Array whole = toVector(terms.getWhole(divisor, getTotal));
+      part = where(equal(whole, INFINITY), 0, part / whole);
+    }
     total = total ? total + part : part;
   }
   model.setResults({{std::string(kLossOutput), b.reshape(total, {})}});

@@ -45,6 +45,15 @@ LOSSES = {
     "many_terms": lambda y, labels, kept: sum((y[..., i % 3] * i).sum() for i in range(40)) + y.square().mean(),
     "many_penalties": lambda y, labels, kept, s: sum(((s * i).square().sum() for i in range(40)), y[kept].mean()),
     "learned_weight": lambda y, labels, kept, s: each(y, labels)[kept].mean() * (-s).exp() + s,
+    "reciprocal": lambda y, labels, kept: 1 / kept.sum() * each(y, labels)[kept].sum(),
+    "scaled_reciprocal": lambda y, labels, kept: each(y, labels).sum() * (-0.5 / (kept.sum() + 1) * 3) / 2,
+    "negative_power": lambda y, labels, kept: each(y, labels)[kept].sum() * kept.float().sum() ** -0.5,
+    "reciprocal_root": lambda y, labels, kept: each(y, labels)[kept].sum() * kept.float().sum().rsqrt(),
+    "guarded_mean": lambda y, labels, kept: torch.where(kept.sum() > 0, each(y, labels)[kept].sum() / kept.sum(), 0),
+    "guarded_by_zero": lambda y, labels, kept: torch.where(kept.sum() == 0, 2, each(y, labels)[kept].mean()) + y.mean(),
+    "guard_of_the_whole": lambda y, labels, kept: torch.where(kept.sum() > 12, y.square().mean(), y.sum()),
+    "failing_guard": lambda y, labels, kept: torch.where(kept.sum() > 40, y.square().mean(), y.sum()),
+    "guard_as_a_factor": lambda y, labels, kept: each(y, labels).mean() * (kept.sum() > 12),
     "two_counts_and_a_sum": lambda y, labels, kept: (
         F.cross_entropy(y.transpose(1, 2), labels.masked_fill(~kept, -100)) + y.square().mean() + y.tanh().sum() / 8
     ),
@@ -57,6 +66,13 @@ OVER_ROWS = {
     "count_and_rows": lambda y, labels, kept: (each(y, labels) * kept).sum() / kept.sum() / y.shape[0] + y.mean(),
     "mean_with_normalized_weights": lambda y, labels, kept: (each(y, labels) * (labels / (labels + 1).sum())).mean(),
     "one_row_less_in_each_place": lambda y, labels, kept: (each(y, labels).sum(0) / (y.shape[0] - 1)).sum(),
+    "mean_times_rows": lambda y, labels, kept: each(y, labels).mean() * y.shape[0],
+    "mean_times_count": lambda y, labels, kept: each(y, labels).mean() * kept.sum(),
+    "mean_times_reward": lambda y, labels, kept: each(y, labels).mean() * labels.float().mean(),
+    "means_by_their_counts": lambda y, labels, kept: (
+        (each(y, labels).mean() * labels.numel() + y[kept].mean() * kept.sum()) / (labels.numel() + kept.sum())
+    ),
+    "reciprocal_of_rows": lambda y, labels, kept: 1 / y.shape[0] * each(y, labels).sum(),
     "one_row_less": lambda y, labels, kept: each(y, labels).sum() / (y.shape[0] - 1),
 }
 WITH_STATISTICS = {
@@ -76,6 +92,8 @@ INEXACT = {
     "count_of_each_place": lambda y, labels, kept: ((each(y, labels) * labels).sum(0) / (labels + 1).sum(0)).mean(),
     "product_of_means": lambda y, labels, kept: (y.softmax(2).mean((0, 1)) * y.sigmoid().mean((0, 1))).sum(),
     "hardest": lambda y, labels, kept: each(y, labels).flatten().topk(3)[0].mean(),
+    "largest_times_count": lambda y, labels, kept: each(y, labels).max() * labels.sum(),
+    "guarded_largest": lambda y, labels, kept: torch.where(labels.sum() > 0, y.max(), 0),
     "variance": lambda y, labels, kept: y.var(),
     "covariance": lambda y, labels, kept: (y[:, 0].T @ y[:, 1] / y.shape[0]).square().sum(),
 }
@@ -171,6 +189,21 @@ def test_an_inexact_loss_is_averaged(headwater, loss, is_dynamic):
     )
     assert "no sum or mean over the rows" in result.stderr
     assert [result.log[0]["loss"], result.log[0]["grad_norm"]] == pytest.approx([value, norm], rel=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["mean_times_count", "mean_times_reward"])
+def test_a_fixed_batchs_count_as_a_factor_gets_a_warning(headwater, loss):
+    data, value, norm = export(loss, rows=2, is_dynamic=False)
+    result = headwater.train("model.onnx", repeat(data, False), "--no-shuffle", "--accumulate", 4)
+    assert "no sum or mean over the rows" in result.stderr
+    assert [result.log[0]["loss"], result.log[0]["grad_norm"]] == pytest.approx([value, norm], rel=1e-5)
+
+
+def test_a_guard_holds_in_an_evaluation_without_labels(headwater):
+    data = export("guarded_mean", rows=8)[0]
+    np.savez("empty.npz", **data | {"kept": np.zeros_like(data["kept"])})
+    (step,) = headwater.train("model.onnx", data, "--eval-data", "empty.npz").log
+    assert step["eval_loss"] == 0
 
 
 def test_a_check_takes_float64(headwater):

@@ -5,6 +5,8 @@
 #include "headwater/Runtime/Emulated/EmulatedAbi.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/IR/DiagnosticInfo.h"
+#include "llvm/IR/DiagnosticPrinter.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/IR/Verifier.h"
@@ -151,6 +153,16 @@ static void runPasses(ModulePassManager passes, Module &module,
   passes.run(module, modules);
 }
 
+/// Appends an error to a string. Left to itself, LLVM would exit while other
+/// threads compile.
+static void collectError(const DiagnosticInfo *diagnostic, void *problems) {
+  if (diagnostic->getSeverity() != DS_Error)
+    return;
+  raw_string_ostream os(*static_cast<std::string *>(problems));
+  DiagnosticPrinterRawOStream printer(os);
+  diagnostic->print(printer);
+}
+
 /// Adds a body to `module`, to be inlined along with all that it calls.
 static absl::StatusOr<Function *> linkBody(StringRef text, Module &module) {
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Module> part,
@@ -178,7 +190,9 @@ headwater::codegen::compileKernel(const KernelSource &source,
     return absl::InternalError("a kernel needs too much shared memory");
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<TargetMachine> machine,
                         createMachine(target));
+  std::string problems;
   LLVMContext context;
+  context.setDiagnosticHandlerCallBack(collectError, &problems);
   context.setDiscardValueNames(true);
   Module module(source.name, context);
   module.setTargetTriple(machine->getTargetTriple());
@@ -197,7 +211,6 @@ headwater::codegen::compileKernel(const KernelSource &source,
     checkAlignments(*entry);
   if (!target.isCuda())
     legalizeForHost(*entry);
-  std::string problems;
   if (raw_string_ostream os(problems); verifyModule(module, &os))
     return absl::InternalError(problems);
   runPasses(createCleanup(), module, *machine);
@@ -211,6 +224,8 @@ headwater::codegen::compileKernel(const KernelSource &source,
                                        : CodeGenFileType::ObjectFile))
     return absl::InternalError("LLVM cannot write code for this target");
   passes.run(module);
+  if (!problems.empty())
+    return absl::InternalError(problems);
   if (target.isCuda())
     return std::string(code);
   return linkImage(code, source.name);

@@ -1,6 +1,7 @@
 add_headwater_unittest(BackendTests
   AlignmentTest.cpp
   ConversionTest.cpp
+  FailureTest.cpp
   LaneKernel.cpp
   MathTest.cpp
 

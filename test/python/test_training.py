@@ -132,6 +132,10 @@ def test_a_batch_without_labels_is_skipped_as_if_it_were_not_there(headwater, de
     assert "step 2 is skipped" in result.stderr
     assert [record.get("skipped", False) for record in result.log] == [False, True, False]
     assert_identical(result.weights, expected.weights)
+    assert "nothing was trained" not in result.stderr
+
+    data["labels"][:] = -100
+    assert "nothing was trained" in headwater.train(model, data, *flags).stderr
 
 
 def test_a_diverged_run_stops_with_advice(headwater, device):

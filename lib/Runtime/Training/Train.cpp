@@ -273,7 +273,9 @@ absl::Status Trainer::runSteps() {
     if (stepsDone % options.checkpointEvery == 0)
       ABSL_RETURN_IF_ERROR(saveIfNew());
   }
-  if (skipped > mostSkipsReported)
+  if (skipped > 0 && skipped == stepsDone)
+    display.note("warning: no batch had a label, so nothing was trained");
+  else if (skipped > mostSkipsReported)
     display.note(fmt::format(
         "warning: {} steps in all were skipped for lack of a label", skipped));
 

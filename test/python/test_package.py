@@ -39,6 +39,16 @@ def test_importing_loads_no_framework():
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": hw.__path__[0] + "/.."})
 
 
+def test_an_empty_choice_of_weights_gets_a_warning():
+    model = write_regressor()
+    with pytest.warns(match="wrt is empty"):
+        assert hw.grad(model, wrt=[]) == hw.grad(model)
+    with pytest.warns(match="wrt is empty"):
+        hw.TrainingSession(model, "cpu", wrt=()).close()
+    with pytest.warns(match="requires_grad is empty"):
+        hw.generate_artifacts(model, requires_grad=[])
+
+
 def test_a_session_takes_any_array_and_shape(device):
     model = write_regressor()
     with hw.Session(hw.optimize(onnx.load(model)), device) as session:

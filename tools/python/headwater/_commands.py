@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._programs import Model, StrPath, as_file, run_compiler, scratch_folder
+from ._programs import Model, StrPath, as_file, run_compiler, scratch_folder, warn_if_none_chosen
 
 if TYPE_CHECKING:
     import onnx
@@ -37,7 +37,7 @@ def grad(
     output: StrPath | None = None,
     *,
     of: str | None = None,
-    wrt: str | Sequence[str] = (),
+    wrt: str | Sequence[str] | None = None,
     freeze: str | Sequence[str] = (),
     loss: str | None = None,
     loss_only: bool = False,
@@ -53,6 +53,8 @@ def grad(
         loss_only: Whether to drop the other outputs.
         options: Further flags of `headwater grad`, such as `optimizer="adamw"`.
     """
+    if not options.get("lora_rank"):
+        warn_if_none_chosen("wrt", wrt)
     return _export("grad", model, output, dict(of=of, wrt=wrt, freeze=freeze, loss=loss, loss_only=loss_only) | options)
 
 
@@ -99,6 +101,7 @@ def generate_artifacts(
     """
     if loss_input_names is not None and len(loss_input_names) != 1:
         raise ValueError(f"the loss reads one output, but loss_input_names has {len(loss_input_names)}")
+    warn_if_none_chosen("requires_grad", requires_grad)
     target = Path(artifact_directory or os.curdir)
     with scratch_folder() as folder:
         run_compiler(

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -41,6 +41,12 @@ def spell_flags(options: Mapping[str, Any]) -> list[str]:
         elif value is not None:
             words.append(f"{flag}={os.fspath(value) if isinstance(value, os.PathLike) else value}")
     return words
+
+
+def warn_if_none_chosen(keyword: str, names: object) -> None:
+    """A list that a filter has left empty gives no `--wrt`, which means the opposite."""
+    if isinstance(names, Sized) and not isinstance(names, str) and len(names) == 0:
+        warnings.warn(f"{keyword} is empty, so every parameter that is not frozen gets a gradient", stacklevel=3)
 
 
 def run_compiler(command: str, *files: StrPath, **options: Any) -> None:

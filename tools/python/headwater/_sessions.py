@@ -17,7 +17,7 @@ import numpy as np
 from . import _native
 from ._errors import Error
 from ._native import Runtime, Tensors, View
-from ._programs import Model, StrPath, as_file, run_compiler, scratch_folder
+from ._programs import Model, StrPath, as_file, run_compiler, scratch_folder, warn_if_none_chosen
 
 #: NumPy arrays, anything with `__dlpack__` that can be copied to the host, or what `numpy.asarray` takes.
 Batch = Mapping[str, Any]
@@ -153,6 +153,8 @@ class TrainingSession(_Compiled):
         seed: int = 0,
         **options: Any,
     ) -> None:
+        if not options.get("lora_rank"):
+            warn_if_none_chosen("wrt", options.get("wrt"))
         flags = dict(device=device, accumulate=2 if accumulate else 1, seed=seed)
         super().__init__(model, "step", example, seed, flags | options)
         if options and self._model.suffix == ".hwp":

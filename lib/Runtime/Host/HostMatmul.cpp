@@ -97,15 +97,19 @@ static std::optional<Task> prepareDirect(const BoundMatmul &op,
 
 /// Without AVX-512, oneDNN's matmul reads an operand where it lies, however far
 /// apart its rows are. Its sgemm packs both, and for a large product is up to
-/// three times as fast.
+/// three times as fast. It does not pack a thin product, and then takes twice
+/// as long if the left operand is transposed.
 static bool suitsSgemm(const BoundMatmul &op) {
   constexpr int64_t fewRows = 512, leastSide = 64, leastWork = 1 << 28;
   bool hasAvx512 = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core) ==
                    dnnl_cpu_isa_avx512_core;
-  return !hasAvx512 && op.operandType == DType::F32 &&
-         op.resultType == DType::F32 && op.result.strides[2] == 1 &&
-         op.batch == 1 && op.m > fewRows && std::min(op.n, op.k) >= leastSide &&
-         op.m * op.n >= leastWork / op.k && op.scale != 0;
+  constexpr int64_t thinSide = 264;
+  bool isThin = op.m * op.n < thinSide * (op.m + op.n);
+  return !hasAvx512 && (!isThin || op.lhs.strides[2] == 1) &&
+         op.operandType == DType::F32 && op.resultType == DType::F32 &&
+         op.result.strides[2] == 1 && op.batch == 1 && op.m > fewRows &&
+         std::min(op.n, op.k) >= leastSide && op.m * op.n >= leastWork / op.k &&
+         op.scale != 0;
 }
 
 static float *getFloats(DevicePointer address) {

@@ -40,7 +40,6 @@ BatchFlow::BatchFlow(Model model) {
     visit(&op);
 }
 
-/// Any count is taken to, such as that of the rows that a mask picks.
 bool BatchFlow::dependsOnBatch(Extent extent) const {
   bool depends = hasCount(extent);
   extent.walkSymbols([&](Extent symbol) { depends |= countsRows(symbol); });
@@ -116,4 +115,10 @@ void BatchFlow::visit(Operation *op) {
   // With one row, any first axis may have been that of the rows.
   for (Value result : op->getResults())
     locateRows(result, !readsRows || (reduces && rows != 1));
+}
+
+void BatchFlow::visitBetween(Operation *previous, Operation *next) {
+  for (Operation *op = previous->getNextNode(); op != next;
+       op = op->getNextNode())
+    visit(op);
 }

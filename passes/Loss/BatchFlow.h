@@ -11,13 +11,15 @@ class BatchFlow {
 public:
   explicit BatchFlow(Model model);
 
-  /// Takes in an op whose operands have been.
-  void visit(mlir::Operation *op);
+  /// Takes in the ops that have been added between two others.
+  void visitBetween(mlir::Operation *previous, mlir::Operation *next);
 
   /// The number of rows in the batch.
   Extent getRows() const { return rows; }
   /// Whether `extent` is that number, under any of its names.
   bool countsRows(Extent extent) const { return rowCounts.contains(extent); }
+  /// Any count is taken to, such as that of the rows that a mask picks.
+  bool dependsOnBatch(Extent extent) const;
   /// Whether `value` depends on a parameter.
   bool isTrained(mlir::Value value) const { return trained.contains(value); }
   /// Whether it depends on the batch.
@@ -32,7 +34,7 @@ public:
   bool isSumOverRows(mlir::Value value) const { return sums.contains(value); }
 
 private:
-  bool dependsOnBatch(Extent extent) const;
+  void visit(mlir::Operation *op);
   bool followRows(mlir::Operation *op);
   void locateRows(mlir::Value value, bool isCombined);
 

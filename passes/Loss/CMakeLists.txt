@@ -1,6 +1,7 @@
 headwater_stage(
   AddAdapters.cpp
   BatchFlow.cpp
+  Counts.cpp
   LossTerms.cpp
   SelectLoss.cpp
   ShareCounts.cpp

@@ -4,55 +4,13 @@
 using namespace mlir;
 using namespace headwater::graph;
 
-/// How many ops before a sum or a divisor are looked at.
-static constexpr unsigned kMaxDepth = 12;
 /// How many ops may combine the terms. A loop may add one for each weight.
 static constexpr unsigned kMaxOps = 2048;
-
-/// What `value` is a copy of, perhaps in another shape or type.
-static Value skipCopies(Value value) {
-  while (isa_and_present<CastOp, ReshapeOp>(value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
-  return value;
-}
-
-/// The one number that fills `value`, or null.
-static Value findScalar(Value value) {
-  while (typeOf(value).getNumElements() != 1) {
-    if (!isa_and_present<BroadcastOp, ReshapeOp>(value.getDefiningOp()))
-      return {};
-    value = value.getDefiningOp()->getOperand(0);
-  }
-  return value;
-}
-
-/// It may be taken an axis at a time.
-bool LossTerms::isSumOverRows(Value value) const {
-  value = skipCopies(value);
-  auto sum = value.getDefiningOp<ReduceOp>();
-  return flow.isSumOverRows(value) || (sum && sum.getKind() == Reduction::Sum &&
-                                       isSumOverRows(sum.getInput()));
-}
-
-/// Whether the elements of `value` come from means over the batch, rather than
-/// from its rows.
-bool LossTerms::isMadeOfMeans(Value value, unsigned depth) const {
-  Operation *op = value.getDefiningOp();
-  if (!op || depth == kMaxDepth || !flow.isPooled(value))
-    return false;
-  if (auto mean = dyn_cast<DivOp>(op);
-      mean && isSumOverRows(mean.getLhs()) &&
-      (getRows().isConstant() || flow.isBatched(mean.getRhs())))
-    return true;
-  return llvm::any_of(op->getOperands(), [&](Value operand) {
-    return isMadeOfMeans(operand, depth + 1);
-  });
-}
 
 /// Whether the rows of `value` read a result of them all, as in a variance.
 bool LossTerms::readsOwnStatistic(Value value, unsigned depth) const {
   Operation *op = value.getDefiningOp();
-  if (!op || depth == kMaxDepth || !flow.isTrained(value))
+  if (!op || depth == kMaxLossDepth || !flow.isTrained(value))
     return false;
   return llvm::any_of(op->getOperands(), [&](Value operand) {
     return (flow.isPooled(operand) && flow.isTrained(operand) &&
@@ -61,119 +19,18 @@ bool LossTerms::readsOwnStatistic(Value value, unsigned depth) const {
   });
 }
 
-/// Whether `value` is a number of rows or a sum of weights.
-bool LossTerms::isCount(Value value) const {
-  if (flow.isTrained(value))
-    return false;
-  Operation *op = skipCopies(value).getDefiningOp();
-  if (isa_and_present<ExtentOp>(op))
-    return flow.isBatched(value);
-  return isSumOverRows(value) || (op && isDifferenceOfCounts(op));
-}
-
-/// With a fixed batch size, a constant stands for a count in
-/// `elements - padding` and in `tokens - rows`.
-bool LossTerms::isDifferenceOfCounts(Operation *op) const {
-  std::optional<int64_t> rows = getRows().getConstant();
-  if (!rows || !isa<SubOp>(op))
-    return false;
-  Value lhs = op->getOperand(0), rhs = op->getOperand(1);
-  if (flow.isFixed(lhs))
-    return isMadeOfCounts(rhs);
-  std::optional<double> less = getSplat(rhs);
-  return less && std::fmod(*less, *rows) == 0 && isSumOverRows(lhs);
-}
-
-/// Models clamp a count, add a little to it, or divide it by another.
-bool LossTerms::isMadeOfCounts(Value divisor, unsigned depth) const {
-  Operation *op = divisor.getDefiningOp();
-  if (!op || depth == kMaxDepth || flow.isFixed(divisor))
-    return false;
-  if (isCount(divisor))
-    return true;
-  return (op->hasTrait<Pointwise>() || isa<ReshapeOp>(op)) &&
-         llvm::all_of(op->getOperands(), [&](Value operand) {
-           return flow.isFixed(operand) || isMadeOfCounts(operand, depth + 1);
-         });
-}
-
-Value LossTerms::getWhole(Value divisor, GetTotal getTotal) {
-  if (isCount(divisor) || !isMadeOfCounts(divisor))
-    return b.reshape(b.cast(getTotal(divisor), elementTypeOf(divisor)),
-                     shapeOf(divisor));
-  Operation *op = divisor.getDefiningOp();
-  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
-    return flow.isFixed(operand) ? operand : getWhole(operand, getTotal);
-  });
-  return cloneWith(b, op, operands, typeOf(divisor));
-}
-
-/// Whether a factor that is made of counts falls as they grow.
-bool LossTerms::isReciprocal(Value factor) const {
-  Operation *op = skipCopies(factor).getDefiningOp();
-  if (!isa_and_present<MulOp, DivOp, PowOp, NegOp>(op))
-    return false;
-  if (isa<PowOp>(op))
-    return getSplat(op->getOperand(1)).value_or(0) < 0;
-  Value first = op->getOperand(0), last = op->getOperands().back();
-  if (flow.isFixed(first))
-    return isa<DivOp>(op) || isReciprocal(last);
-  return (first == last || flow.isFixed(last)) && isReciprocal(first);
-}
-
-/// Takes in the ops that have been added.
-void LossTerms::visitBetween(Operation *previous, Operation *next) {
-  for (Operation *op = previous->getNextNode(); op != next;
-       op = op->getNextNode())
-    flow.visit(op);
-}
-
-/// The divisor that stands for a factor or a condition, or null unless it is
-/// made of counts.
-Value LossTerms::invert(Value factor, Type type, bool negate) {
-  Value scalar = findScalar(factor);
-  if (!scalar || !isMadeOfCounts(scalar))
-    return {};
-  // The mean of a fixed batch would grow with the number of parts.
-  if (getRows().isConstant() && isMadeOfMeans(scalar, 0))
-    return {};
-  Value &inverse = inverses[{scalar, type, negate}];
-  if (!inverse) {
-    Operation *next = &*b.getInsertionPoint(), *previous = next->getPrevNode();
-    inverse = 1 / b.cast(negate ? ~b(scalar) : scalar, type);
-    visitBetween(previous, next);
-  }
-  return isMadeOfCounts(inverse) ? inverse : Value();
-}
-
-/// In `sum / (rows - 1)` the count is `rows`, unless the sum has that many
-/// terms too.
-void LossTerms::separateOffset(DivOp mean) {
-  auto sum = skipCopies(mean.getLhs()).getDefiningOp<ReduceOp>();
-  auto divisor =
-      skipCopies(findScalar(mean.getRhs())).getDefiningOp<ExtentOp>();
-  if (!sum || !divisor || typeOf(sum.getInput()).getNumElements().getOffset())
-    return;
-  int64_t offset = divisor.getValues()[0].getOffset();
-  if (offset == 0)
-    return;
-  GraphBuilder before(mean);
-  Operation *previous = mean->getPrevNode();
-  Array count = before.splatExtent(divisor.getValues()[0] - offset,
-                                   ArrayType::get({}, elementTypeOf(mean)));
-  mean.getRhsMutable().assign(
-      before.broadcastTo(count + static_cast<double>(offset), shapeOf(mean)));
-  visitBetween(previous, mean);
-}
-
 /// For a value that will be added up over the parts. A product or a slice may
-/// well be a sum over the rows, in another spelling.
+/// well be a sum over the rows in another spelling, but the largest are not.
 void LossTerms::noteUnlessAdditive(Value value) {
   Operation *op = skipCopies(value).getDefiningOp();
   auto reduction = dyn_cast_if_present<ReduceOp>(op);
-  if (op && getRows() != 1 && flow.isBatched(value) &&
-      (reduction ? reduction.getKind() != Reduction::Sum
-                 : op->hasTrait<Pointwise>()))
+  auto choice = dyn_cast_if_present<GatherOp>(op);
+  auto isBatched = [&](Value index) { return flow.isBatched(index); };
+  if (!op || getRows() == 1 || !flow.isBatched(value))
+    return;
+  if (op->hasTrait<Pointwise>() ||
+      (reduction && reduction.getKind() != Reduction::Sum) ||
+      (choice && llvm::any_of(choice.getIndices(), isBatched)))
     inexact = op;
 }
 
@@ -185,8 +42,7 @@ Array LossTerms::divide(Value value, Value divisor, Path path) {
 /// Whether `op` may give each row something that all rows went into, such as a
 /// mean reward. A count's reciprocal is no such thing.
 bool LossTerms::repeatsStatistic(BroadcastOp op) const {
-  if (auto inverse = skipCopies(op.getInput()).getDefiningOp<DivOp>();
-      inverse && flow.isFixed(inverse.getLhs()))
+  if (counts.isReciprocal(op.getInput()))
     return false;
   ArrayRef<int64_t> kept = op.getAxes();
   return kept.empty() || kept.front() != 0 || !flow.countsRows(shapeOf(op)[0]);
@@ -196,19 +52,30 @@ bool LossTerms::repeatsStatistic(BroadcastOp op) const {
 /// weights of the rows add up to 1.
 Value LossTerms::divideByTotals(Value summand, Path path) {
   Operation *op = summand.getDefiningOp();
-  if (!op || path.depth++ == kMaxDepth || !flow.isBatched(summand))
+  if (!op || path.depth++ == kMaxLossDepth || !flow.isBatched(summand) ||
+      !typeOf(summand).isFloat())
     return summand;
-  if (auto mean = dyn_cast<DivOp>(op); mean && mean.getType().isFloat()) {
-    Value divisor = findScalar(mean.getRhs());
-    if (divisor && isMadeOfCounts(divisor) && !isMadeOfMeans(divisor, 0))
-      return divide(mean.getLhs(), divisor, path);
-  }
+  auto isOfCounts = [&](Value scalar) {
+    return scalar && counts.isMadeOfCounts(scalar) &&
+           !counts.isMadeOfMeans(scalar);
+  };
+  Value divisor = isa<DivOp>(op) ? findScalar(op->getOperand(1)) : Value();
+  if (isOfCounts(divisor))
+    return divide(op->getOperand(0), counts.getDivisor(divisor, path.sum),
+                  path);
+  if (isOfCounts(findScalar(summand)) && counts.isReciprocal(summand))
+    if (Value count = counts.invert(summand, path.sum, elementTypeOf(summand)))
+      return divide(b.splatLike(1, summand), count, path);
+  if (auto choice = dyn_cast<WhereOp>(op))
+    if (Value chosen = choose(choice, path, &LossTerms::divideByTotals))
+      return chosen;
 
   auto isTrained = [&](Value operand) { return flow.isTrained(operand); };
   auto sum = dyn_cast<ReduceOp>(op);
   auto copies = dyn_cast<BroadcastOp>(op);
   bool isLinear =
-      isa<AddOp, SubOp, NegOp, CastOp, ReshapeOp, TransposeOp>(op) ||
+      isa<AddOp, SubOp, NegOp, CastOp, ReshapeOp, TransposeOp, WhereOp>(op) ||
+      (divisor && !flow.isBatched(divisor)) ||
       (sum && sum.getKind() == Reduction::Sum) ||
       (isa<MulOp, MatMulOp>(op) &&
        !llvm::all_of(op->getOperands(), isTrained)) ||
@@ -233,7 +100,7 @@ Value LossTerms::weighByRows(Value value, const Path &path) {
 /// `mean` is `sum / divisor`.
 Value LossTerms::getShareOfMean(Value mean, Value sum, Value divisor,
                                 Path path) {
-  if (!isMadeOfCounts(divisor)) {
+  if (!counts.isMadeOfCounts(divisor)) {
     noteUnlessAdditive(sum);
     noteUnlessAdditive(divisor);
     return divide(sum, divisor, path);
@@ -245,7 +112,7 @@ Value LossTerms::getShareOfMean(Value mean, Value sum, Value divisor,
   Operation *earlier = std::exchange(inexact, nullptr);
   Value share = divide(getShare(sum, inner), divisor, path);
   // What has been averaged, as in a variance, must not shrink once more.
-  if (inexact && isMadeOfMeans(sum, 0))
+  if (inexact && counts.isMadeOfMeans(sum))
     return weighByRows(mean, path);
   inexact = inexact ? inexact : earlier;
   return share;
@@ -256,10 +123,10 @@ Value LossTerms::getShareOfProduct(MulOp product, Path path) {
   Value term = product.getLhs(), factor = product.getRhs();
   if (!flow.isTrained(term))
     std::swap(term, factor);
-  Value divisor = invert(factor, elementTypeOf(product));
+  Value divisor = counts.invert(factor, term, elementTypeOf(product));
   if (!divisor || !flow.isTrained(term) || readsOwnStatistic(term, 0))
     return {};
-  if (isReciprocal(findScalar(factor)))
+  if (counts.isReciprocal(findScalar(factor)))
     return getShareOfMean(product, term, divisor, path);
   // In a fixed batch, a count that multiplies may undo a constant that divides.
   if (getRows().isConstant() &&
@@ -271,20 +138,21 @@ Value LossTerms::getShareOfProduct(MulOp product, Path path) {
 }
 
 /// As in `where(count > 0, sum / count, 0)`. Null unless counts decide.
-Value LossTerms::getShareOfChoice(WhereOp choice, const Path &path) {
+Value LossTerms::choose(WhereOp choice, const Path &path, Rewrite rewrite) {
   Array total = b.splatLike(0, choice);
   for (bool negate : {false, true}) {
     Value term = choice->getOperand(negate ? 2 : 1);
     if (getSplat(term) == 0)
       continue;
-    Value divisor = invert(choice->getOperand(0), b.getF32Type(), negate);
+    Value divisor =
+        counts.invert(choice->getOperand(0), term, b.getF32Type(), negate);
     if (!divisor)
       return {};
     Path inner = path;
     inner.divisors.push_back(divisor);
     Array holds = equal(b.reshape(path.replace(inner.divisors), {}), 1);
     Operation *earlier = std::exchange(inexact, nullptr);
-    Array share = b(getShare(term, inner));
+    Array share = b((this->*rewrite)(term, inner));
     // What each part computes for itself needs that part's own guard.
     if (inexact)
       return {};
@@ -321,6 +189,23 @@ SmallVector<unsigned> LossTerms::getLinearOperands(Operation *op) const {
   return {};
 }
 
+/// Turns `sum / (weight * count)` into `sum / count / weight`, if the weight is
+/// learned.
+void LossTerms::separateWeight(DivOp mean) {
+  auto product = mean.getRhs().getDefiningOp<MulOp>();
+  if (!product || !flow.isTrained(product))
+    return;
+  Value weight = product.getLhs(), count = product.getRhs();
+  if (flow.isBatched(weight))
+    std::swap(weight, count);
+  if (flow.isBatched(weight) || !flow.isBatched(count))
+    return;
+  GraphBuilder before(mean);
+  Operation *previous = mean->getPrevNode();
+  mean->setOperands({before(mean.getLhs()) / before(count), weight});
+  flow.visitBetween(previous, mean);
+}
+
 /// Null unless `op` divides, multiplies or chooses by a number of the batch.
 Value LossTerms::getShareByCounts(Operation *op, const Path &path) {
   if (!isa<DivOp, MulOp, WhereOp>(op) || !typeOf(op->getResult(0)).isFloat())
@@ -328,12 +213,12 @@ Value LossTerms::getShareByCounts(Operation *op, const Path &path) {
   if (auto product = dyn_cast<MulOp>(op))
     return getShareOfProduct(product, path);
   if (auto choice = dyn_cast<WhereOp>(op))
-    return getShareOfChoice(choice, path);
+    return choose(choice, path, &LossTerms::getShare);
   auto mean = cast<DivOp>(op);
-  if (flow.isTrained(mean.getRhs()) || !findScalar(mean.getRhs()))
+  Value sum = mean.getLhs(), divisor = findScalar(mean.getRhs());
+  if (!divisor || flow.isTrained(divisor))
     return {};
-  separateOffset(mean);
-  return getShareOfMean(mean, mean.getLhs(), findScalar(mean.getRhs()), path);
+  return getShareOfMean(mean, sum, counts.getDivisor(divisor, sum), path);
 }
 
 Value LossTerms::getShare(Value value, Path path) {
@@ -343,6 +228,8 @@ Value LossTerms::getShare(Value value, Path path) {
 
   if (op && flow.isPooled(value) && visited++ < kMaxOps) {
     auto quotient = dyn_cast<DivOp>(op);
+    if (quotient && quotient.getType().isFloat())
+      separateWeight(quotient);
     if (SmallVector<unsigned> linear = getLinearOperands(op); !linear.empty()) {
       path.isAveraged |=
           quotient && flow.isFixed(quotient.getRhs()) && !path.isCounted;
@@ -355,8 +242,9 @@ Value LossTerms::getShare(Value value, Path path) {
       return share;
   }
 
+  path.sum = value;
   // What a count divides is a sum, unless it is seen to be a mean.
-  bool hasMeans = isMadeOfMeans(value, 0);
+  bool hasMeans = counts.isMadeOfMeans(value);
   if (path.isCounted && !hasMeans) {
     noteUnlessAdditive(value);
     return divideByTotals(value, path);
@@ -368,7 +256,7 @@ Value LossTerms::getShare(Value value, Path path) {
                 !flow.isPooled(reduction.getInput()));
   // With a fixed batch size, the count of a mean is just a constant.
   if (isSum && !(path.isAveraged && getRows().isConstant())) {
-    Value sum = divideByTotals(value, {path.replace, path.divisors});
+    Value sum = divideByTotals(value, path);
     if (getRows() != 1 || sum != value)
       return sum;
     ambiguous = op;

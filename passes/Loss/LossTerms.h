@@ -3,9 +3,7 @@
 #ifndef HEADWATER_PASSES_LOSS_LOSSTERMS_H
 #define HEADWATER_PASSES_LOSS_LOSSTERMS_H
 
-#include "BatchFlow.h"
-
-#include "headwater/Dialect/Graph/Builder.h"
+#include "Counts.h"
 
 namespace headwater::graph {
 
@@ -18,17 +16,18 @@ public:
   using Divisors = llvm::SmallVector<mlir::Value, 2>;
   /// Gives what stands in for the last of them.
   using ReplaceDivisor = llvm::function_ref<mlir::Value(const Divisors &)>;
-  /// Gives the sum of a count over all parts of the batch.
-  using GetTotal = llvm::function_ref<mlir::Value(mlir::Value)>;
 
-  explicit LossTerms(Model model) : flow(model), b(model.getReturn()) {}
+  explicit LossTerms(Model model)
+      : flow(model), b(model.getReturn()), counts(flow, b) {}
 
   /// The scalar `loss` with other divisors. With those of the whole batch, it
   /// is one part's share of the whole batch's loss.
   mlir::Value getShare(mlir::Value loss, ReplaceDivisor replace);
 
   /// `divisor`, computed from totals instead of counts.
-  mlir::Value getWhole(mlir::Value divisor, GetTotal getTotal);
+  mlir::Value getWhole(mlir::Value divisor, Counts::GetTotal getTotal) {
+    return counts.getWhole(divisor, getTotal);
+  }
 
   Extent getRows() const { return flow.getRows(); }
 
@@ -43,23 +42,18 @@ private:
   struct Path {
     ReplaceDivisor replace;
     Divisors divisors = {};
+    /// The term, once it has been reached, and how many ops of it have been.
+    mlir::Value sum = {};
     unsigned depth = 0;
     /// Whether a constant divides the value, and whether a count does.
     bool isAveraged = false, isCounted = false;
   };
+  using Rewrite = mlir::Value (LossTerms::*)(mlir::Value, Path);
 
-  bool isSumOverRows(mlir::Value value) const;
-  bool isCount(mlir::Value value) const;
-  bool isDifferenceOfCounts(mlir::Operation *op) const;
-  bool isMadeOfCounts(mlir::Value divisor, unsigned depth = 0) const;
-  bool isMadeOfMeans(mlir::Value value, unsigned depth) const;
   bool readsOwnStatistic(mlir::Value value, unsigned depth) const;
-  bool isReciprocal(mlir::Value factor) const;
   bool repeatsStatistic(BroadcastOp op) const;
   llvm::SmallVector<unsigned> getLinearOperands(mlir::Operation *op) const;
-  void visitBetween(mlir::Operation *previous, mlir::Operation *next);
-  void separateOffset(DivOp mean);
-  mlir::Value invert(mlir::Value factor, mlir::Type type, bool negate = false);
+  void separateWeight(DivOp mean);
   void noteUnlessAdditive(mlir::Value value);
 
   Array divide(mlir::Value value, mlir::Value divisor, Path path);
@@ -68,17 +62,15 @@ private:
   mlir::Value getShareOfMean(mlir::Value mean, mlir::Value sum,
                              mlir::Value divisor, Path path);
   mlir::Value getShareOfProduct(MulOp product, Path path);
-  mlir::Value getShareOfChoice(WhereOp choice, const Path &path);
+  mlir::Value choose(WhereOp choice, const Path &path, Rewrite rewrite);
   mlir::Value divideByTotals(mlir::Value summand, Path path);
   mlir::Value weighByRows(mlir::Value value, const Path &path);
 
   BatchFlow flow;
   GraphBuilder b;
+  Counts counts;
   /// The number of rows, once a term has needed it.
   Array rowCount;
-  /// Each call of `getShare` must find the same divisors.
-  llvm::DenseMap<std::tuple<mlir::Value, mlir::Type, unsigned>, mlir::Value>
-      inverses;
   /// The ops that have been met on the way to the terms.
   unsigned visited = 0;
 };

@@ -83,7 +83,7 @@ void LossParts::returnParts() {
     for (Value divisor : divisors)
       weight = weight * toVector(divisor);
     sums.push_back(sum);
-    means.push_back(sum / weight);
+    means.push_back(where(equal(weight, 0), sum, sum / weight));
     weights.push_back(weight);
   }
   for (Value count : counts)

@@ -14,6 +14,11 @@ def each(logits, labels):
     return F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
 
 
+def size(rows):
+    """A tensor, as it is while a model is traced."""
+    return rows.shape[0] if torch.jit.is_tracing() else torch.tensor(len(rows))
+
+
 LOSSES = {
     "mean_of_picked": lambda y, labels, kept: each(y, labels)[kept].mean(),
     "squares_of_picked": lambda y, labels, kept: F.mse_loss(y[..., 0][kept], labels[kept].to(y.dtype)),
@@ -54,6 +59,23 @@ LOSSES = {
     "guard_of_the_whole": lambda y, labels, kept: torch.where(kept.sum() > 12, y.square().mean(), y.sum()),
     "failing_guard": lambda y, labels, kept: torch.where(kept.sum() > 40, y.square().mean(), y.sum()),
     "guard_as_a_factor": lambda y, labels, kept: each(y, labels).mean() * (kept.sum() > 12),
+    "guard_on_a_shape": lambda y, labels, kept: torch.where(size(y[kept]) > 0, y[kept].square().mean(), 0),
+    "guard_on_emptiness": lambda y, labels, kept: torch.where(size(y[kept]) == 0, 0, y[kept].square().mean()),
+    "count_as_a_guard": lambda y, labels, kept: torch.where(kept.sum().bool(), y[kept].square().sum() / kept.sum(), 0),
+    "count_as_a_flag": lambda y, labels, kept: each(y, labels).mean() * kept.sum().bool(),
+    "smoothed_shape": lambda y, labels, kept: 1 / (size(y[kept]) + 1) * y[kept].square().sum(),
+    "clamped_shape": lambda y, labels, kept: y[kept].square().sum() / size(y[kept]).clamp(min=1),
+    "halved_shape": lambda y, labels, kept: y[kept].square().sum() / (3 * (size(y[kept]) // 2) + 1),
+    "guarded_rows": lambda y, labels, kept: torch.where(kept.sum() > 0, each(y, labels) * kept / kept.sum(), 0).sum(),
+    "guarded_weights": lambda y, labels, kept: (
+        each(y, labels) * torch.where(kept.sum() > 0, kept / kept.sum(), 0)
+    ).sum(),
+    "guarded_reciprocal": lambda y, labels, kept: torch.where(kept.sum() > 0, 1 / kept.sum(), 0) * y[kept].sum(),
+    "chosen_rows": lambda y, labels, kept: torch.where(kept, each(y, labels) / (kept.sum() + 1) / 2, 0).sum(),
+    "scaled_weights": lambda y, labels, kept: (each(y, labels) * kept * (0.5 / (kept.sum() + 1e-3))).sum(),
+    "weights_by_a_power": lambda y, labels, kept: (each(y, labels) * (kept.sum() + 1.0) ** -0.5).sum(),
+    "sum_over_positives": lambda y, labels, kept: each(y, labels).sum() / kept.sum(),
+    "learned_variance": lambda y, labels, kept, s: (y[kept].square().sum() / (2 * s.exp() * kept.sum())).sum(),
     "two_counts_and_a_sum": lambda y, labels, kept: (
         F.cross_entropy(y.transpose(1, 2), labels.masked_fill(~kept, -100)) + y.square().mean() + y.tanh().sum() / 8
     ),
@@ -73,7 +95,15 @@ OVER_ROWS = {
         (each(y, labels).mean() * labels.numel() + y[kept].mean() * kept.sum()) / (labels.numel() + kept.sum())
     ),
     "reciprocal_of_rows": lambda y, labels, kept: 1 / y.shape[0] * each(y, labels).sum(),
+    "reciprocal_of_one_row_less": lambda y, labels, kept: 1 / (y.shape[0] - 1) * each(y, labels).sum(),
+    "corrected_mean": lambda y, labels, kept: each(y, labels).mean() * y.shape[0] / (y.shape[0] - 1),
+    "one_row_less_inside": lambda y, labels, kept: (each(y, labels) / (y.shape[0] - 1)).sum(),
     "one_row_less": lambda y, labels, kept: each(y, labels).sum() / (y.shape[0] - 1),
+}
+OF_PAIRS = {
+    "all_pairs": lambda y, labels, kept: (y[:, 0] @ y[:, 1].T).square().sum() / (y.shape[0] * (y.shape[0] - 1)),
+    "neighbours": lambda y, labels, kept: (y[1:] - y[:-1]).square().mean(),
+    "halves": lambda y, labels, kept: (y[: y.shape[0] // 2] - y[y.shape[0] // 2 :]).sigmoid().mean(),
 }
 WITH_STATISTICS = {
     "baseline": lambda y, labels, kept: (each(y, labels) * (labels - labels.float().mean())).sum(),
@@ -94,6 +124,7 @@ INEXACT = {
     "hardest": lambda y, labels, kept: each(y, labels).flatten().topk(3)[0].mean(),
     "largest_times_count": lambda y, labels, kept: each(y, labels).max() * labels.sum(),
     "guarded_largest": lambda y, labels, kept: torch.where(labels.sum() > 0, y.max(), 0),
+    "hardest_over_count": lambda y, labels, kept: each(y, labels).flatten().topk(3)[0].sum() / labels.sum(),
     "variance": lambda y, labels, kept: y.var(),
     "covariance": lambda y, labels, kept: (y[:, 0].T @ y[:, 1] / y.shape[0]).square().sum(),
 }
@@ -112,7 +143,7 @@ class Model(nn.Module):
 def export(loss, rows, is_dynamic=True, dtype=torch.float32, traced=2, name_axis=lambda name: "batch"):
     """Gives the data, and its loss and gradient's norm. The second batch of two keeps nothing."""
     torch.manual_seed(0)
-    model = Model((LOSSES | OVER_ROWS | WITH_STATISTICS | INEXACT)[loss]).to(dtype)
+    model = Model((LOSSES | OVER_ROWS | OF_PAIRS | WITH_STATISTICS | INEXACT)[loss]).to(dtype)
     data = {"x": torch.randn(rows, 5, 6, dtype=dtype), "labels": torch.randint(3, (rows, 5))}
     data["kept"] = torch.rand(rows, 5) < 0.6
     data["kept"][2:4] = False
@@ -165,6 +196,12 @@ def test_each_batch_keeps_its_own_statistics(headwater, loss, is_dynamic):
     """Equal batches have those of the whole."""
     data, value, norm = export(loss, rows=2, is_dynamic=is_dynamic)
     assert_whole(headwater, repeat(data, is_dynamic), 4 * value, 4 * norm)
+
+
+@pytest.mark.parametrize("loss", OF_PAIRS)
+def test_only_the_pairs_within_each_batch_count(headwater, loss):
+    data, value, norm = export(loss, rows=2)
+    assert_whole(headwater, repeat(data, True), value, norm)
 
 
 @pytest.mark.parametrize("loss", LOSSES | OVER_ROWS)

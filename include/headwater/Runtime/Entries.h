@@ -74,7 +74,7 @@ inline constexpr std::string_view kEvaluateEntry = "evaluate";
 inline constexpr std::string_view kLossWeightOutput = "loss_weight";
 /// Float32 vectors, which older programs lack. The loss is the sum of its
 /// parts. The first is a plain sum over the rows, and each other is a mean over
-/// its count.
+/// its count, or the undivided sum if that is 0.
 inline constexpr std::string_view kLossPartsOutput = "loss_parts";
 inline constexpr std::string_view kLossCountsOutput = "loss_counts";
 /// Where a count is clamped or the like, those means do not add up. "evaluate"

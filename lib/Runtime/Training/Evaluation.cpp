@@ -41,8 +41,12 @@ absl::Status LossTally::add(const NamedTensors &outputs) {
   std::span<float> parts = getVector(kLossPartsOutput),
                    counts = getVector(kLossCountsOutput);
   if (!parts.empty() && parts.size() == counts.size()) {
-    for (size_t part = 0; part < parts.size(); ++part)
+    for (size_t part = 0; part < parts.size(); ++part) {
       addMean(part, parts[part], counts[part]);
+      // Older programs divide by the 0.
+      if (counts[part] == 0 && std::isfinite(parts[part]))
+        sums[2 * part] += parts[part];
+    }
     return absl::OkStatus();
   }
   ABSL_ASSIGN_OR_RETURN(double loss, getScalar(outputs, kLossOutput));

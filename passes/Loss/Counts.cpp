@@ -4,8 +4,14 @@
 using namespace mlir;
 using namespace headwater::graph;
 
+static bool isReshape(Operation *op) {
+  return isa_and_present<ReshapeOp>(op) ||
+         (isa_and_present<BroadcastOp>(op) &&
+          typeOf(op->getResult(0)).getNumElements() == 1);
+}
+
 Value headwater::graph::skipCopies(Value value) {
-  while (isa_and_present<ReshapeOp>(value.getDefiningOp()) ||
+  while (isReshape(value.getDefiningOp()) ||
          (value.getDefiningOp<CastOp>() && !elementTypeOf(value).isInteger(1)))
     value = value.getDefiningOp()->getOperand(0);
   return value;
@@ -69,7 +75,7 @@ bool Counts::isMadeOfCounts(Value value, unsigned depth) const {
     return false;
   if (isCount(value))
     return true;
-  return (op->hasTrait<Pointwise>() || isa<ReshapeOp>(op)) &&
+  return (op->hasTrait<Pointwise>() || isReshape(op)) &&
          llvm::all_of(op->getOperands(), [&](Value operand) {
            return flow.isFixed(operand) || isMadeOfCounts(operand, depth + 1);
          });
@@ -97,7 +103,7 @@ bool Counts::isReciprocal(Value factor) const {
   Value first = op->getOperand(0), last = op->getOperands().back();
   if (flow.isFixed(first))
     return isa<DivOp>(op) || isReciprocal(last);
-  return (first == last || flow.isFixed(last)) && isReciprocal(first);
+  return (first == last || !flow.isBatched(last)) && isReciprocal(first);
 }
 
 /// How many factors of `term` grow with the batch, if all those are symbols.
@@ -180,7 +186,7 @@ Value Counts::spellOutExtents(Value value) {
                               shapeOf(value));
            });
   }
-  if (!op->hasTrait<Pointwise>() && !isa<ReshapeOp>(op))
+  if (!op->hasTrait<Pointwise>() && !isReshape(op))
     return value;
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
     return spellOutExtents(operand);

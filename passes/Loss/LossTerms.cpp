@@ -39,6 +39,27 @@ Array LossTerms::divide(Value value, Value divisor, Path path) {
   return b(value) / b.reshape(path.replace(path.divisors), {});
 }
 
+/// Turns `sum / (weight * count)` into `sum / count / weight`, if the weight is
+/// learned.
+void LossTerms::separateWeight(Operation *op) {
+  Value divisor = isa<DivOp>(op) ? findScalar(op->getOperand(1)) : Value();
+  auto product = divisor ? divisor.getDefiningOp<MulOp>() : MulOp();
+  if (!product || !product.getType().isFloat() || !flow.isTrained(product))
+    return;
+  Value weight = product.getLhs(), count = product.getRhs();
+  if (flow.isBatched(weight))
+    std::swap(weight, count);
+  if (flow.isBatched(weight) || !flow.isBatched(count))
+    return;
+  GraphBuilder before(op);
+  Operation *previous = op->getPrevNode();
+  Array sum = before(op->getOperand(0));
+  Array mean = sum / before.reshape(count, {});
+  op->setOperands(
+      {mean, before.broadcastTo(before.reshape(weight, {}), shapeOf(sum))});
+  flow.visitBetween(previous, op);
+}
+
 /// Whether `op` may give each row something that all rows went into, such as a
 /// mean reward. A count's reciprocal is no such thing.
 bool LossTerms::repeatsStatistic(BroadcastOp op) const {
@@ -55,14 +76,18 @@ Value LossTerms::divideByTotals(Value summand, Path path) {
   if (!op || path.depth++ == kMaxLossDepth || !flow.isBatched(summand) ||
       !typeOf(summand).isFloat())
     return summand;
+  separateWeight(op);
   auto isOfCounts = [&](Value scalar) {
     return scalar && counts.isMadeOfCounts(scalar) &&
            !counts.isMadeOfMeans(scalar);
   };
   Value divisor = isa<DivOp>(op) ? findScalar(op->getOperand(1)) : Value();
-  if (isOfCounts(divisor))
-    return divide(op->getOperand(0), counts.getDivisor(divisor, path.sum),
-                  path);
+  if (isOfCounts(divisor)) {
+    Path inner = path;
+    inner.divisors.push_back(counts.getDivisor(divisor, path.sum));
+    return divide(divideByTotals(op->getOperand(0), inner),
+                  inner.divisors.back(), path);
+  }
   if (isOfCounts(findScalar(summand)) && counts.isReciprocal(summand))
     if (Value count = counts.invert(summand, path.sum, elementTypeOf(summand)))
       return divide(b.splatLike(1, summand), count, path);
@@ -70,19 +95,27 @@ Value LossTerms::divideByTotals(Value summand, Path path) {
     if (Value chosen = choose(choice, path, &LossTerms::divideByTotals))
       return chosen;
 
-  auto isTrained = [&](Value operand) { return flow.isTrained(operand); };
   auto sum = dyn_cast<ReduceOp>(op);
   auto copies = dyn_cast<BroadcastOp>(op);
+  bool isProduct = isa<MulOp, MatMulOp>(op);
   bool isLinear =
       isa<AddOp, SubOp, NegOp, CastOp, ReshapeOp, TransposeOp, WhereOp>(op) ||
-      (divisor && !flow.isBatched(divisor)) ||
+      isProduct || (divisor && !flow.isBatched(divisor)) ||
       (sum && sum.getKind() == Reduction::Sum) ||
-      (isa<MulOp, MatMulOp>(op) &&
-       !llvm::all_of(op->getOperands(), isTrained)) ||
       (copies && !repeatsStatistic(copies));
   if (!isLinear)
     return summand;
+
+  // What divides one factor divides the next one too.
+  Divisors deepest = path.divisors;
+  auto record = [&, replace = path.replace](const Divisors &divisors) {
+    if (isProduct && divisors.size() > deepest.size())
+      deepest = divisors;
+    return replace(divisors);
+  };
+  path.replace = record;
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+    path.divisors = deepest;
     return divideByTotals(operand, path);
   });
   return llvm::equal(operands, op->getOperands())
@@ -189,23 +222,6 @@ SmallVector<unsigned> LossTerms::getLinearOperands(Operation *op) const {
   return {};
 }
 
-/// Turns `sum / (weight * count)` into `sum / count / weight`, if the weight is
-/// learned.
-void LossTerms::separateWeight(DivOp mean) {
-  auto product = mean.getRhs().getDefiningOp<MulOp>();
-  if (!product || !flow.isTrained(product))
-    return;
-  Value weight = product.getLhs(), count = product.getRhs();
-  if (flow.isBatched(weight))
-    std::swap(weight, count);
-  if (flow.isBatched(weight) || !flow.isBatched(count))
-    return;
-  GraphBuilder before(mean);
-  Operation *previous = mean->getPrevNode();
-  mean->setOperands({before(mean.getLhs()) / before(count), weight});
-  flow.visitBetween(previous, mean);
-}
-
 /// Null unless `op` divides, multiplies or chooses by a number of the batch.
 Value LossTerms::getShareByCounts(Operation *op, const Path &path) {
   if (!isa<DivOp, MulOp, WhereOp>(op) || !typeOf(op->getResult(0)).isFloat())
@@ -227,9 +243,8 @@ Value LossTerms::getShare(Value value, Path path) {
     return weighByRows(value, path);
 
   if (op && flow.isPooled(value) && visited++ < kMaxOps) {
+    separateWeight(op);
     auto quotient = dyn_cast<DivOp>(op);
-    if (quotient && quotient.getType().isFloat())
-      separateWeight(quotient);
     if (SmallVector<unsigned> linear = getLinearOperands(op); !linear.empty()) {
       path.isAveraged |=
           quotient && flow.isFixed(quotient.getRhs()) && !path.isCounted;

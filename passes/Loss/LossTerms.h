@@ -53,7 +53,7 @@ private:
   bool readsOwnStatistic(mlir::Value value, unsigned depth) const;
   bool repeatsStatistic(BroadcastOp op) const;
   llvm::SmallVector<unsigned> getLinearOperands(mlir::Operation *op) const;
-  void separateWeight(DivOp mean);
+  void separateWeight(mlir::Operation *op);
   void noteUnlessAdditive(mlir::Value value);
 
   Array divide(mlir::Value value, mlir::Value divisor, Path path);

@@ -76,6 +76,9 @@ LOSSES = {
     "weights_by_a_power": lambda y, labels, kept: (each(y, labels) * (kept.sum() + 1.0) ** -0.5).sum(),
     "sum_over_positives": lambda y, labels, kept: each(y, labels).sum() / kept.sum(),
     "learned_variance": lambda y, labels, kept, s: (y[kept].square().sum() / (2 * s.exp() * kept.sum())).sum(),
+    "learned_variance_of_rows": lambda y, labels, kept, s: (y.square() * (0.3 / (kept.sum() * s.exp()))).sum(),
+    "two_divisors_of_rows": lambda y, labels, kept: (each(y, labels) / (kept.sum() + 1) / labels.sum()).sum(),
+    "two_divided_factors": lambda y, labels, kept: (y / (kept.sum() + 1) * (y.tanh() / labels.sum())).sum(),
     "two_counts_and_a_sum": lambda y, labels, kept: (
         F.cross_entropy(y.transpose(1, 2), labels.masked_fill(~kept, -100)) + y.square().mean() + y.tanh().sum() / 8
     ),

@@ -1,6 +1,7 @@
 // Chooses what to differentiate, and runs the rules from the output back.
 
 #include "Backward.h"
+#include "Recognize/Matching.h"
 
 #include "headwater/Dialect/Graph/Names.h"
 #include "headwater/Runtime/Entries.h"
@@ -27,12 +28,43 @@ static void eraseUnused(Operation *last, Operation *end) {
   }
 }
 
+static Value skipBroadcasts(Value value) {
+  while (isa_and_present<BroadcastOp, ReshapeOp, CastOp>(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
+/// In `where(n == 0, 0, x / n)`, the quotient that is not chosen has a gradient
+/// of 0, which must not be divided by 0.
+static void guardDivisor(DivOp quotient) {
+  if (!quotient->hasOneUse() || !quotient.getType().isFloat())
+    return;
+  OpOperand &use = *quotient->use_begin();
+  auto choice = dyn_cast<WhereOp>(use.getOwner());
+  if (!choice)
+    return;
+  Operation *test = skipBroadcasts(choice->getOperand(0)).getDefiningOp();
+  if (isa_and_present<NotOp>(test))
+    test = skipBroadcasts(test->getOperand(0)).getDefiningOp();
+  if (!isa_and_present<EqualOp, LessOp, LessOrEqualOp>(test) ||
+      !llvm::is_contained(llvm::map_range(test->getOperands(), skipBroadcasts),
+                          skipBroadcasts(quotient.getRhs())))
+    return;
+  quotient->moveBefore(choice);
+  GraphBuilder b(quotient);
+  Array condition = b(choice->getOperand(0)), divisor = b(quotient.getRhs());
+  quotient.getRhsMutable().assign(use.getOperandNumber() == 1
+                                      ? where(condition, divisor, 1)
+                                      : where(condition, 1, divisor));
+}
+
 namespace {
 struct BuildGradients
     : headwater::impl::BuildGradientsPassBase<BuildGradients> {
   using Base::Base;
 
   void runOnOperation() override {
+    llvm::for_each(collect<DivOp>(getOperation()), guardDivisor);
     if (failed(differentiate(Model::get(getOperation()))))
       return signalPassFailure();
     getOperation().walk([](Operation *op) {
@@ -69,10 +101,17 @@ FailureOr<SmallVector<BlockArgument>> BuildGradients::findSources(Model model) {
   llvm::erase_if(*sources, [&](BlockArgument source) {
     return excluded.contains(source) || !isFloatArray(source);
   });
-  if (sources->empty())
-    return emitError(loc) << "there is no parameter to differentiate by; name "
-                             "inputs or weights with --wrt";
-  return sources;
+  if (!sources->empty())
+    return sources;
+  InFlightDiagnostic error = emitError(loc)
+                             << "there is no parameter to differentiate by; "
+                                "name inputs or weights with --wrt";
+  auto opaque =
+      llvm::to_vector_of<Operation *>(model.getBody().getOps<OpaqueOp>());
+  if (!opaque.empty())
+    error.attachNote() << "no weight inside these is trained: "
+                       << summarizeNodes(opaque);
+  return error;
 }
 
 LogicalResult BuildGradients::differentiate(Model model) {

@@ -34,8 +34,8 @@ struct SeedOutputs : headwater::impl::SeedOutputsPassBase<SeedOutputs> {
       auto type = dyn_cast<ArrayType>(output->value.getType());
       if (!type || !type.isFloat())
         return emitError(model.getFunction().getLoc())
-               << "cannot differentiate '" << name
-               << "': it is not a tensor of floats";
+               << "cannot differentiate '" << name << "': it "
+               << explainType(output->value);
       Array gradient = b(model.addArguments({{seedName, type}})[0]);
       objective = objective +
                   b.cast(b.sumAll(b(output->value) * gradient), b.getF32Type());

@@ -37,6 +37,14 @@ static Array buildDistance(StringRef criterion, Array y, Array target) {
   return softplus - y * target;
 }
 
+/// Two classes may be spelled as `1 - p` beside `p`.
+static bool holdsProbabilities(Value scores) {
+  if (auto softmax = scores.getDefiningOp<SoftmaxOp>())
+    return !softmax.getLog();
+  auto pair = scores.getDefiningOp<ConcatOp>();
+  return pair && pair->getOperands().back().getDefiningOp<SigmoidOp>();
+}
+
 namespace {
 struct SelectLoss : headwater::impl::SelectLossPassBase<SelectLoss> {
   using Base::Base;
@@ -96,8 +104,7 @@ FailureOr<Value> SelectLoss::attach(Model model, const Model::Result &output) {
   }
   if (failed(checkNamesAreFree(model, {"loss"})))
     return failure();
-  auto softmax = output.value.getDefiningOp<SoftmaxOp>();
-  if (classifies ? softmax && !softmax.getLog()
+  if (classifies ? holdsProbabilities(output.value)
                  : loss == "bce" && output.value.getDefiningOp<SigmoidOp>())
     emitWarning(loc) << "'" << output.name << "' holds probabilities, but "
                      << loss << " takes logits; name those with --of";
@@ -142,7 +149,7 @@ LogicalResult SelectLoss::selectLoss(Model model) {
   // Without a known type, it comes from a node that later passes will name.
   if (type ? !type.isFloat() : !loss.empty())
     return emitError(loc) << "cannot differentiate '" << output->name
-                          << "': it is not a tensor of floats";
+                          << "': it " << explainType(output->value);
 
   for (const std::string &name : keep)
     if (failed(findOutput(model, name)))

@@ -13,8 +13,6 @@ from onnx_backend import Headwater, Refused
 
 # The ops that must be refused by name. Every other test must give a result.
 REFUSED = {
-    "ai_onnx_ml_array_feature_extractor": "ArrayFeatureExtractor",
-    "ai_onnx_ml_binarizer": "Binarizer",
     "ai_onnx_ml_tree_ensemble": "TreeEnsemble",
     "image_decoder": "ImageDecoder",
     r"operator_add_(size1_(right_|singleton_)?)?broadcast": "Add",

@@ -130,3 +130,18 @@ std::string headwater::graph::summarizeNodes(ArrayRef<Operation *> ops) {
   });
   return text;
 }
+
+std::string headwater::graph::explainType(Value value) {
+  auto isUntyped = [](Value operand) {
+    return !isa<ArrayType>(operand.getType()) &&
+           operand.getDefiningOp<OpaqueOp>();
+  };
+  if (isa<ArrayType>(value.getType()))
+    return "is not a tensor of floats";
+  if (!isUntyped(value))
+    return "is not a tensor of a supported type and known rank";
+  Operation *op = value.getDefiningOp();
+  while (llvm::any_of(op->getOperands(), isUntyped))
+    op = (*llvm::find_if(op->getOperands(), isUntyped)).getDefiningOp();
+  return "has no known type, after " + summarizeNodes(op);
+}

@@ -250,6 +250,18 @@ void Importer::settleRoles() {
   };
   SmallVector<BlockArgument> found;
   withoutGuards([&] { found = findBuffers(result, view); });
+  for (BlockArgument weight : result.getArguments()) {
+    if (getRole(weight) != Role::Parameter ||
+        provenance.isParameter.lookup(graph::getName(weight)))
+      continue;
+    std::optional<Tensor> elements = view(weight);
+    std::optional<double> fill = elements ? getFill(*elements) : std::nullopt;
+    // PyTorch's exporters leave a formula's numbers without axes.
+    if (fill &&
+        (fillers.contains(weight) || (model.producer_name() != "pytorch" &&
+                                      isNumberWithAxes(weight, *fill))))
+      found.push_back(weight);
+  }
   for (BlockArgument weight : found)
     if (demote(weight))
       note(weight);

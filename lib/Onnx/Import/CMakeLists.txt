@@ -32,6 +32,7 @@ headwater_compiler_sources(
   Ops/Elementwise.cpp
   Ops/Encodings.cpp
   Ops/Experimental.cpp
+  Ops/Features.cpp
   Ops/Fused.cpp
   Ops/FusedAttention.cpp
   Ops/Generators.cpp

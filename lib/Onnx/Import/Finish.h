@@ -47,8 +47,11 @@ llvm::DenseSet<mlir::Value> findStatistics(graph::Model model);
 llvm::DenseSet<mlir::Value> findLossWeights(graph::Model model,
                                             ViewElements view);
 
-/// Whether `weight` is a mask, a grid of coordinates, or a table of sines and
-/// cosines of positions.
+/// The number in every element of `tensor`, if there is one.
+std::optional<double> getFill(const Tensor &tensor);
+
+/// Whether `weight` is a mask, a grid of coordinates, a table of sines and
+/// cosines of positions, the count in a mean, or not finite.
 bool isFixedTable(mlir::BlockArgument weight, ViewElements view);
 
 /// Whether `tensor` has axes, but is one float that was written down and not
@@ -56,6 +59,14 @@ bool isFixedTable(mlir::BlockArgument weight, ViewElements view);
 /// or over its root.
 bool holdsRoundNumber(ModelFile &file, const onnx::TensorProto &tensor,
                       mlir::MLIRContext *context);
+
+/// Whether `weight`, which holds `number`, comes from a formula. An exporter
+/// that moves an image's channels gives such a number as many axes as the
+/// image.
+bool isNumberWithAxes(mlir::BlockArgument weight, double number);
+
+/// Whether `x` has too many digits to come from a formula.
+bool looksLearned(double x);
 
 } // namespace headwater::onnx_import
 

@@ -368,6 +368,7 @@ void Importer::setModuleAttributes(ModuleOp module) {
   if (options.takeNotes && file.getRoles().empty()) {
     noteSharing();
     noteProvenance();
+    noteMerged();
     noteScalars();
     noteRoundNumbers();
   }

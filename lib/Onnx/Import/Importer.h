@@ -121,6 +121,7 @@ private:
   // Notes.cpp
   void noteSharing();
   void noteProvenance();
+  void noteMerged();
   void noteScalars();
   void noteRoundNumbers();
   mlir::ArrayAttr formatNotes();
@@ -158,7 +159,9 @@ private:
   llvm::StringMap<int64_t> exampleSizes;
   llvm::SmallVector<llvm::StringRef> inlinedInitializers;
   llvm::StringMap<const onnx::TensorProto *> storedWeights;
-  llvm::DenseSet<mlir::Value> buffers;
+  /// The weights that are no parameters, and those that are none if they are
+  /// one number over and over.
+  llvm::DenseSet<mlir::Value> buffers, fillers;
   /// The value that each of these stands for, in a subgraph that may not be
   /// due.
   llvm::MapVector<mlir::Value, mlir::Value> unguarded;

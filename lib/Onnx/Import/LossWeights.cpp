@@ -17,6 +17,17 @@ static bool combinesTerms(Operation *op) {
              ReshapeOp, TransposeOp, SliceOp, GatherOp>(op);
 }
 
+/// Whether `op` divides by a sum of exponentials, as a softmax does.
+static bool dividesByPartition(Operation &op) {
+  if (!isa<DivOp>(op))
+    return false;
+  Operation *sum = op.getOperand(1).getDefiningOp();
+  while (isa_and_present<ReshapeOp, BroadcastOp>(sum))
+    sum = sum->getOperand(0).getDefiningOp();
+  return isa_and_present<ReduceOp>(sum) &&
+         sum->getOperand(0).getDefiningOp<ExpOp>();
+}
+
 /// The logarithms of probabilities, and what is combined from them.
 static DenseSet<Value> findLogarithms(Model model) {
   DenseSet<Value> probabilities, logarithms;
@@ -30,7 +41,7 @@ static DenseSet<Value> findLogarithms(Model model) {
         (isa<LogOp>(op) && reads(probabilities)) ||
         (combinesTerms(&op) && reads(logarithms)))
       logarithms.insert_range(op.getResults());
-    else if (softmax || isa<SigmoidOp>(op) ||
+    else if (softmax || isa<SigmoidOp>(op) || dividesByPartition(op) ||
              ((combinesTerms(&op) || isa<MaxOp, MinOp>(op)) &&
               reads(probabilities)))
       probabilities.insert_range(op.getResults());

@@ -3,6 +3,7 @@
 #include "Importer.h"
 #include "Rules.h"
 
+#include "headwater/Dialect/Graph/Names.h"
 #include "headwater/Interpreter/Example.h"
 
 using namespace mlir;
@@ -62,8 +63,7 @@ Value Node::value(int64_t index) {
 
 Array Node::input(int64_t index) {
   if (!isa<ArrayType>(value(index).getType()))
-    unsupported("'{0}' is not a tensor of a supported type and known rank",
-                operands[index].name);
+    unsupported("'{0}' {1}", operands[index].name, explainType(value(index)));
   return importer.refine(value(index));
 }
 
@@ -129,6 +129,11 @@ Array Node::setting(int64_t index) {
 void Node::markBuffer(int64_t index) {
   if (has(index))
     importer.buffers.insert(importer.unguard(value(index)));
+}
+
+void Node::markFiller(int64_t index) {
+  if (has(index))
+    importer.fillers.insert(importer.unguard(value(index)));
 }
 
 Array Node::list(int64_t index, StringRef attribute) {

@@ -214,6 +214,9 @@ public:
   bool isWhole() const { return whole; }
   /// Notes that a weight which feeds this input is not a parameter.
   void markBuffer(int64_t index);
+  /// Likewise, if all its elements are equal. With a fixed batch size,
+  /// exporters store the zeros that a model makes for each row.
+  void markFiller(int64_t index);
   /// Notes the value that a weight which feeds this input has after a step.
   void markUpdate(int64_t index, Array value);
   /// Tells someone who trains the model what this node, among others, does.

@@ -51,6 +51,27 @@ void Importer::noteProvenance() {
         provenance.mixed;
 }
 
+/// Some exporters store the equal norms and biases of a new model once, and
+/// leave no sign of it.
+void Importer::noteMerged() {
+  if (!options.sharing.untie.empty() || !provenance.isParameter.empty())
+    return;
+  llvm::StringSet<> shared = findShared(model.graph());
+  for (const Twin &alias : findAliases(model.graph()))
+    shared.erase(alias.original);
+  for (BlockArgument weight : graph::Model::get(*module).getArguments()) {
+    std::string name = graph::getName(weight);
+    const onnx::TensorProto *tensor = storedWeights.lookup(name);
+    if (tensor && shared.contains(name) &&
+        graph::getRole(weight) == graph::Role::Parameter &&
+        graph::typeOf(weight).getNumElements() != 1 &&
+        getFill(file.view(*tensor, b.getContext())))
+      notes["Several nodes read a parameter of equal elements, which may stand "
+            "for several; --untie NAME parts it"]
+          .push_back(name);
+  }
+}
+
 static bool isFloatScalar(const onnx::TensorProto &tensor,
                           MLIRContext *context) {
   return tensor.dims().empty() && isa_and_present<FloatType>(getElementType(
@@ -58,18 +79,25 @@ static bool isFloatScalar(const onnx::TensorProto &tensor,
 }
 
 /// An exporter that keeps its own numbers in Constant nodes had a reason to
-/// store one as an initializer.
+/// store one as an initializer. Otherwise only the number can tell.
 void Importer::noteScalars() {
-  if (!options.weights.empty() ||
-      llvm::none_of(model.graph().node(), [&](const onnx::NodeProto &node) {
+  if (!options.weights.empty())
+    return;
+  bool hasConstants =
+      llvm::any_of(model.graph().node(), [&](const onnx::NodeProto &node) {
         const onnx::TensorProto *tensor = getConstantTensor(node);
         return tensor && isFloatScalar(*tensor, b.getContext());
-      }))
-    return;
+      });
+  auto isLearned = [&](const onnx::TensorProto &tensor) {
+    return tensor.data_type() == onnx::TensorProto::FLOAT &&
+           provenance.isParameter.empty() &&
+           looksLearned(readDoubles(file.read(tensor, b.getContext())).front());
+  };
   for (const onnx::TensorProto &tensor : model.graph().initializer())
     if (isFloatScalar(tensor, b.getContext()) &&
         !storedWeights.contains(tensor.name()) &&
-        !provenance.isParameter.contains(tensor.name()))
+        !provenance.isParameter.contains(tensor.name()) &&
+        (hasConstants || isLearned(tensor)))
       notes["A scalar initializer is taken for a constant; --parameter NAME "
             "trains it"]
           .push_back(tensor.name());

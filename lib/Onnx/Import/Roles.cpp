@@ -75,6 +75,15 @@ static bool encodesPositions(Operation &op, const SourceMap &known) {
          (isa<SinOp, CosOp>(op) ? sources.integers : sources.positions);
 }
 
+/// Whether `op` makes integers of a vector of weights alone. Those may have
+/// been read as extents, and then have no use left.
+static bool yieldsSizes(Operation &op, const SourceMap &known) {
+  if (!isa<CastOp>(op) || mayBeFloat(op.getResult(0)))
+    return false;
+  Sources sources = known.lookup(op.getResult(0));
+  return sources.weight && !sources.others;
+}
+
 /// The one op that reads `value`, apart from reshapes and broadcasts on the
 /// way.
 static Operation *getOnlyReader(Value value) {
@@ -119,7 +128,7 @@ SmallVector<BlockArgument> onnx_import::findBuffers(Model model,
   trained.insert_range(model.getReturn()->getOperands());
   for (Operation &op : llvm::reverse(model.getBody())) {
     for (Value result : op.getResults()) {
-      if (read.contains(result))
+      if (read.contains(result) || yieldsSizes(op, sources))
         read.insert_range(op.getOperands());
       if (trained.contains(result) && mayBeFloat(result) &&
           !isa<FloorOp, CeilOp, RoundOp, SignOp>(op) &&

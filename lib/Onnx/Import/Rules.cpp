@@ -39,6 +39,7 @@ RuleTable::RuleTable() {
       {"Quantization", addQuantizationRules},
       {"Packed weights", addPackedWeightRules},
       {"Encodings", addEncodingRules},
+      {"Features", addFeatureRules},
       {"Experimental ops", addExperimentalRules},
       {"ONNX Runtime's fused ops", addFusedRules},
       {"Fused attention", addFusedAttentionRules},

@@ -85,6 +85,7 @@ void addControlFlowRules(RuleTable &table);
 void addPackedWeightRules(RuleTable &table);
 void addQuantizationRules(RuleTable &table);
 void addEncodingRules(RuleTable &table);
+void addFeatureRules(RuleTable &table);
 void addExperimentalRules(RuleTable &table);
 void addFusedRules(RuleTable &table);
 void addFusedAttentionRules(RuleTable &table);

@@ -3,8 +3,6 @@
 #include "Errors.h"
 #include "Structure.h"
 
-#include "llvm/ADT/StringSet.h"
-
 using namespace mlir;
 using namespace headwater;
 using namespace headwater::onnx_import;
@@ -169,6 +167,14 @@ std::vector<Twin> onnx_import::findAliases(const onnx::GraphProto &graph) {
           found != readers.end() && found->second.size() > 1)
         aliases.push_back({node.output(0), node.input(0)});
   return aliases;
+}
+
+llvm::StringSet<> onnx_import::findShared(const onnx::GraphProto &graph) {
+  llvm::StringSet<> shared;
+  for (const auto &[name, nodes] : findReaders(graph))
+    if (nodes.size() > 1)
+      shared.insert(name);
+  return shared;
 }
 
 /// Makes each reader of a matching weight, but the first, read a new name.

@@ -8,6 +8,8 @@
 
 #include "headwater/Onnx/Onnx.h"
 
+#include "llvm/ADT/StringSet.h"
+
 namespace headwater::onnx_import {
 
 /// A name whose elements are those of an initializer.
@@ -21,6 +23,9 @@ std::vector<Twin> findCopies(ModelFile &file, mlir::MLIRContext *context);
 
 /// The outputs of Identity nodes that read an initializer which has other uses.
 std::vector<Twin> findAliases(const onnx::GraphProto &graph);
+
+/// The float initializers that several nodes read.
+llvm::StringSet<> findShared(const onnx::GraphProto &graph);
 
 /// Edits the file's graph, so that import and merge see the same weights.
 void changeSharing(ModelFile &file, const WeightSharing &sharing,

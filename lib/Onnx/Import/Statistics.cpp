@@ -32,6 +32,7 @@ public:
 
 private:
   bool isScale(Value value) const { return scales.contains(getOrigin(value)); }
+  Value getShiftOfInput(Value value) const;
   void visitProduct(Operation *op);
 
   /// Deviations, and their products and quotients with weights and numbers.
@@ -42,6 +43,20 @@ private:
   DenseSet<Value> weighted;
 };
 } // namespace
+
+/// The vector in `input - mean` or `input + negated`, or null.
+Value Finder::getShiftOfInput(Value value) const {
+  Operation *op = value.getDefiningOp();
+  if (!isa_and_present<AddOp, SubOp>(op))
+    return {};
+  Value input = op->getOperand(0), shift = op->getOperand(1);
+  if (isa<AddOp>(op) && getVector(input))
+    std::swap(input, shift);
+  return weighted.contains(input) || getVector(input) ||
+                 input.getDefiningOp<BroadcastOp>()
+             ? Value()
+             : getVector(shift);
+}
 
 void Finder::visitProduct(Operation *op) {
   for (unsigned side : {0, 1}) {
@@ -55,11 +70,9 @@ void Finder::visitProduct(Operation *op) {
         scales.insert(op->getResult(0));
       if (Value vector = getVector(other))
         scaledVectors[op->getResult(0)] = vector;
-    } else if (isa<DivOp>(op) && side == 1 && mean && getVector(factor) &&
-               !weighted.contains(centered.getLhs()) &&
-               !centered.getLhs().getDefiningOp<BroadcastOp>()) {
-      statistics.insert(mean);
-      statistics.insert(getVector(factor));
+    } else if (getVector(factor) && (isa<MulOp>(op) || side == 1)) {
+      if (Value shift = getShiftOfInput(other))
+        statistics.insert_range(std::array{shift, getVector(factor)});
     }
   }
 }

@@ -8,6 +8,7 @@
 #include "llvm/ADT/SetVector.h"
 
 #include <cmath>
+#include <numbers>
 
 using namespace mlir;
 using namespace headwater;
@@ -15,7 +16,7 @@ using namespace headwater::graph;
 
 namespace {
 /// In increasing order of how much it looks like a parameter's.
-enum class Usage : uint8_t { Gates, Adds, Projects };
+enum class Usage : uint8_t { Gates, Bounds, Adds, Projects };
 } // namespace
 
 static Usage getUsage(BlockArgument weight) {
@@ -31,7 +32,8 @@ static Usage getUsage(BlockArgument weight) {
           (isa<SubOp>(user) && getSplat(user->getOperand(0))))
         forms.insert(user->getResult(0));
       else if (!isa<MulOp, EqualOp, LessOp, LessOrEqualOp, WhereOp>(user))
-        usage = Usage::Adds;
+        usage = std::max(usage,
+                         isa<MaxOp, MinOp>(user) ? Usage::Bounds : Usage::Adds);
     }
   }
   return usage;
@@ -64,6 +66,29 @@ static std::optional<double> getOtherValue(const Tensor &tensor) {
     }
   }
   return hasZero ? other : std::nullopt;
+}
+
+std::optional<double> onnx_import::getFill(const Tensor &tensor) {
+  std::span<const std::byte> bytes = tensor.getBytes();
+  size_t width = getByteWidth(tensor.getDType());
+  if (bytes.empty() ||
+      !llvm::equal(bytes.subspan(width), bytes.first(bytes.size() - width)))
+    return std::nullopt;
+  return readRun(tensor, 0, 1).front();
+}
+
+/// Whether `value` divides a sum of `count` terms.
+static bool makesMean(Value value, double count) {
+  return llvm::any_of(value.getUsers(), [&](Operation *user) {
+    if (isa<ReshapeOp, BroadcastOp, CastOp>(user))
+      return makesMean(user->getResult(0), count);
+    Operation *sum = user->getOperand(0).getDefiningOp();
+    while (isa_and_present<ReshapeOp, BroadcastOp>(sum))
+      sum = sum->getOperand(0).getDefiningOp();
+    return isa<DivOp>(user) && isa_and_present<ReduceOp>(sum) &&
+           typeOf(sum->getOperand(0)).getNumElements() ==
+               typeOf(sum->getResult(0)).getNumElements() * std::llround(count);
+  });
 }
 
 static bool isMask(const Tensor &tensor, Usage usage) {
@@ -157,6 +182,17 @@ static bool hasFewDigits(double x, int digits, double tolerance) {
   });
 }
 
+bool onnx_import::looksLearned(double x) {
+  constexpr double tolerance = 2e-7;
+  x = std::abs(x);
+  auto isShort = [](double form) { return hasFewDigits(form, 4, tolerance); };
+  return x > 1e-6 && x < 1e6 && !hasFewDigits(x, 5, tolerance / 3) &&
+         llvm::none_of(std::array{x, x * x, x / std::numbers::pi,
+                                  x * x * std::numbers::pi, std::exp(x),
+                                  std::exp(1 / x)},
+                       isShort);
+}
+
 bool onnx_import::holdsRoundNumber(ModelFile &file,
                                    const onnx::TensorProto &tensor,
                                    MLIRContext *context) {
@@ -171,11 +207,22 @@ bool onnx_import::holdsRoundNumber(ModelFile &file,
           hasFewDigits(x, 1, 1.5e-3));
 }
 
+bool onnx_import::isNumberWithAxes(BlockArgument weight, double number) {
+  if (rankOf(weight) < 3 || typeOf(weight).getNumElements() != 1)
+    return false;
+  Usage usage = getUsage(weight);
+  return usage == Usage::Bounds ||
+         (usage != Usage::Projects && number != 0 && number != 1 &&
+          hasFewDigits(std::abs(number), 3, 3e-7));
+}
+
 bool onnx_import::isFixedTable(BlockArgument weight, ViewElements view) {
   std::optional<Tensor> elements =
       weight.use_empty() ? std::nullopt : view(weight);
   if (!elements)
     return false;
+  if (std::optional<double> fill = getFill(*elements))
+    return !std::isfinite(*fill) || (*fill > 1 && makesMean(weight, *fill));
   // A small network may project relative positions.
   if (pairsSinesWithCosines(*elements) || isGrid(*elements))
     return true;

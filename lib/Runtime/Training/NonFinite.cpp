@@ -64,8 +64,8 @@ std::string headwater::describeNonFinite(const StepRecord &record) {
 
 std::string_view headwater::getNonFiniteAdvice(const StepRecord &record) {
   if (record.step == 1)
-    return "no weight had changed yet, so look at the model and the data; if "
-           "the model is right in float32, use --precision fp32";
+    return "no weight had changed yet, so look at the model and the data; in "
+           "half precision, also try --precision fp32";
   return "the run has diverged; lower --lr, add --warmup-steps, or clip harder "
          "with --clip-norm";
 }

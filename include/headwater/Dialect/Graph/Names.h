@@ -46,6 +46,10 @@ bool comesFromAny(mlir::Operation *op, llvm::ArrayRef<std::string> patterns);
 /// "MyRope x2 (/layers.0/rope, ...), MyNorm (/norm)"
 std::string summarizeNodes(llvm::ArrayRef<mlir::Operation *> ops);
 
+/// For a value that is no array of floats: "is not a tensor of floats", or "has
+/// no known type, after MyRope (/layers.0/rope)".
+std::string explainType(mlir::Value value);
+
 } // namespace headwater::graph
 
 #endif // HEADWATER_DIALECT_GRAPH_NAMES_H

@@ -91,6 +91,14 @@ static Array importGroupNorm(Node &n) {
                              shapeOf(n.input(1)) != shapeOf(x).slice(1, 1));
 }
 
+/// Whether a statistic is a reduction's, rather than stored.
+static bool isComputed(Value statistic) {
+  Operation *op = statistic.getDefiningOp();
+  while (isa_and_present<ReshapeOp, CastOp, DivOp, MulOp>(op))
+    op = op->getOperand(0).getDefiningOp();
+  return isa_and_present<ReduceOp>(op);
+}
+
 Results onnx_import::normalizeBatch(Node &n, bool isTraining) {
   GraphBuilder &b = n.b;
   n.markBuffer(3);
@@ -110,7 +118,12 @@ Results onnx_import::normalizeBatch(Node &n, bool isTraining) {
     Array scale = castLike(getVector(1), deviation) / deviation;
     if (!isTraining)
       n.keepWhole();
-    n.note("is in inference mode, so its statistics stay as they are");
+    if (!isComputed(oldMean))
+      n.note("is in inference mode, so its statistics stay as they are");
+    // TensorFlow spells a layer norm so, with a channel for each row.
+    else if (rankOf(x) == 4 && shapeOf(x)[0] == 1 && shapeOf(x)[3] == 1)
+      for (int64_t index : {1, 2})
+        n.markFiller(index);
     Array y = b.reshape((x - alongAxis(n, oldMean, x, 1)) *
                                 alongAxis(n, scale, x, 1) +
                             alongAxis(n, getVector(2), x, 1),

@@ -184,12 +184,14 @@ static Results importLayer(Node &n, const Layer &layer, bool keepsGates) {
       cell.peepholes = getWeights(7, {3 * hidden}, "P");
 
     State state;
-    for (int64_t index : getRange(5, 5 + layer.numStates))
+    for (int64_t index : getRange(5, 5 + layer.numStates)) {
+      n.markFiller(index);
       state.push_back(pick(
           n.has(index) ? n.conform(moveAxis(n.input(index, 3), batchAxis, 1),
                                    stateShape, "the initial state")
                        : b.splat(0, typeOf(x).withShape(stateShape)),
           0, i));
+    }
     SmallVector<Array> steps =
         runDirection(cell, layer, gates, state, direction == "reverse" || i);
     stacks.resize(steps.size());

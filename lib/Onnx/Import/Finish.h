@@ -51,7 +51,8 @@ llvm::DenseSet<mlir::Value> findLossWeights(graph::Model model,
 std::optional<double> getFill(const Tensor &tensor);
 
 /// Whether `weight` is a mask, a grid of coordinates, a table of sines and
-/// cosines of positions, the count in a mean, or not finite.
+/// cosines of positions, the count in a mean, a fixed batch's zeros, or not
+/// finite.
 bool isFixedTable(mlir::BlockArgument weight, ViewElements view);
 
 /// Whether `tensor` has axes, but is one float that was written down and not

@@ -91,6 +91,18 @@ static bool makesMean(Value value, double count) {
   });
 }
 
+/// Whether `value` is only used whole, and where no parameter is: to be written
+/// into, chosen, compared or divided.
+static bool isBlank(Value value) {
+  return llvm::all_of(value.getUses(), [](OpOperand &use) {
+    Operation *user = use.getOwner();
+    if (isa<ReshapeOp>(user))
+      return isBlank(user->getResult(0));
+    return isa<ScatterOp, WhereOp, MaxOp, MinOp>(user) ||
+           (isa<DivOp>(user) && use.getOperandNumber() == 0);
+  });
+}
+
 static bool isMask(const Tensor &tensor, Usage usage) {
   // A bias may start as zeros and ones, and a few numbers may be so by chance.
   constexpr int64_t minGateElements = 8;
@@ -222,7 +234,8 @@ bool onnx_import::isFixedTable(BlockArgument weight, ViewElements view) {
   if (!elements)
     return false;
   if (std::optional<double> fill = getFill(*elements))
-    return !std::isfinite(*fill) || (*fill > 1 && makesMean(weight, *fill));
+    return !std::isfinite(*fill) || (*fill > 1 && makesMean(weight, *fill)) ||
+           (rankOf(weight) > 1 && shapeOf(weight)[0] != 1 && isBlank(weight));
   // A small network may project relative positions.
   if (pairsSinesWithCosines(*elements) || isGrid(*elements))
     return true;

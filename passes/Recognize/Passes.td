@@ -33,7 +33,8 @@ def RecognizeNormsPass : Pass<"recognize-norms", "mlir::ModuleOp"> {
 
     With `center` if x is y - mean(y). The root may be a power or a reciprocal,
     the variance may be mean(y * y) - mean(y) * mean(y), the scale may come
-    first, and the statistics may have another type.
+    first or multiply y and its mean apart, and the statistics may have another
+    type.
   }];
 }
 

@@ -94,6 +94,11 @@ struct Term {
   bool divides;
 };
 
+struct Summand {
+  Value value;
+  bool isNegated;
+};
+
 } // namespace
 
 static std::optional<Moment> matchMeanSquare(Value value) {
@@ -118,9 +123,13 @@ static std::optional<Moment> matchMoment(Value value) {
   std::optional<Moment> moment = matchMeanSquare(difference.getLhs());
   Value mean = matchSquare(skipReshapesAndCasts(difference.getRhs()));
   ReduceOp sum = mean ? matchMean(mean) : ReduceOp();
-  if (!moment || moment->isCentered || !sum ||
-      sum.getAxes() != moment->sum.getAxes() ||
-      skipWidening(sum.getInput()) != moment->input)
+  if (!moment || !sum || sum.getAxes() != moment->sum.getAxes())
+    return std::nullopt;
+  // x may have been centered already.
+  Value input = moment->isCentered
+                    ? matchCentered(sum.getInput(), sum.getAxes())
+                    : sum.getInput();
+  if (!input || skipWidening(input) != moment->input)
     return std::nullopt;
   moment->isCentered = true;
   return moment;
@@ -211,17 +220,84 @@ static bool recognize(Operation *op, ArrayRef<Term> terms) {
   return false;
 }
 
+static bool recognize(Operation *product) {
+  return llvm::any_of(
+      std::array<std::optional<unsigned>, 3>{std::nullopt, 0, 1},
+      [&](std::optional<unsigned> opened) {
+        return recognize(product, getTerms(product, opened));
+      });
+}
+
+/// The terms of a sum, two levels deep.
+static void addSummands(Value value, bool isNegated, unsigned depth,
+                        SmallVectorImpl<Summand> &summands) {
+  Operation *op = value.getDefiningOp();
+  if (depth == 2 || !isa_and_present<AddOp, SubOp, NegOp>(op)) {
+    summands.push_back({value, isNegated});
+    return;
+  }
+  for (OpOperand &operand : op->getOpOperands())
+    addSummands(operand.get(),
+                isNegated != (!isa<AddOp>(op) &&
+                              &operand == &op->getOpOperands().back()),
+                depth + 1, summands);
+}
+
+/// The mean in `summand`, if that is -mean * scale.
+static Value matchShift(GraphBuilder &b, Summand summand, Value scale) {
+  auto product = summand.value.getDefiningOp<MulOp>();
+  if (!product || !llvm::is_contained(product->getOperands(), scale))
+    return {};
+  auto spread = getOtherOperand(product, scale).getDefiningOp<BroadcastOp>();
+  if (!spread)
+    return {};
+  if (summand.isNegated)
+    return spread;
+  auto negation =
+      skipReshapesAndCasts(spread.getInput()).getDefiningOp<NegOp>();
+  if (!negation || negation.getType() != spread.getInput().getType())
+    return {};
+  return b.broadcast(negation.getInput(), shapeOf(spread), spread.getAxes());
+}
+
+/// TensorFlow writes x * scale + (bias - mean * scale).
+static void recognizeExpanded(Operation *op) {
+  SmallVector<Summand> summands;
+  addSummands(op->getResult(0), /*isNegated=*/false, 0, summands);
+  GraphBuilder b(op);
+  for (const Summand &scaled : summands) {
+    auto product = scaled.value.getDefiningOp<MulOp>();
+    if (!product || scaled.isNegated)
+      continue;
+    for (Value scale : product->getOperands()) {
+      for (const Summand &shift : summands) {
+        Value mean = &shift == &scaled ? Value() : matchShift(b, shift, scale);
+        if (!mean)
+          continue;
+        Array norm = (b(getOtherOperand(product, scale)) - b(mean)) * b(scale);
+        Array sum = norm + 0;
+        for (const Summand &rest : summands)
+          if (&rest != &scaled && &rest != &shift)
+            sum = rest.isNegated ? sum - b(rest.value) : sum + b(rest.value);
+        if (recognize(norm.getDefiningOp()))
+          return op->getResult(0).replaceAllUsesWith(sum);
+      }
+    }
+  }
+}
+
 namespace {
 struct RecognizeNorms
     : headwater::impl::RecognizeNormsPassBase<RecognizeNorms> {
   void runOnOperation() override {
     getOperation().walk([](Operation *op) {
-      if (!isa<MulOp, DivOp>(op) || !typeOf(op->getResult(0)).isFloat())
+      if (!isa<MulOp, DivOp, AddOp, SubOp>(op) ||
+          !typeOf(op->getResult(0)).isFloat())
         return;
-      for (std::optional<unsigned> opened :
-           {std::optional<unsigned>(), {0U}, {1U}})
-        if (recognize(op, getTerms(op, opened)))
-          return;
+      if (isa<AddOp, SubOp>(op))
+        recognizeExpanded(op);
+      else
+        recognize(op);
     });
     eraseDeadOps(getOperation());
   }

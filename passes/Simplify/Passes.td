@@ -20,6 +20,7 @@ def SimplifyPass : Pass<"simplify", "mlir::ModuleOp"> {
         slice(slice(x))                ->  slice(x), and so for the others
 
     An axis of extent 1 is added by a broadcast, and removed by a reshape. Floats
-    are never reassociated, but the sign of a zero may change.
+    are never reassociated, but the sign of a zero may change, and a choice that
+    is spelled as a sum of masked terms no longer turns infinities into NaN.
   }];
 }

@@ -156,6 +156,56 @@ static Value simplifyWhere(GraphBuilder &b, WhereOp op) {
   return {};
 }
 
+namespace {
+/// An array, and the axes that it keeps in a larger one.
+struct Spread {
+  Value source;
+  Axes axes;
+
+  bool operator==(const Spread &) const = default;
+};
+} // namespace
+
+static Spread skipBroadcast(Value value, ArrayRef<int64_t> axes) {
+  auto op = value.getDefiningOp<BroadcastOp>();
+  if (!op)
+    return {value, Axes(axes)};
+  return {op.getInput(),
+          llvm::map_to_vector<4>(op.getAxes(),
+                                 [&](int64_t axis) { return axes[axis]; })};
+}
+
+/// Matches cast(mask) * term, and gives those two.
+static std::optional<std::pair<Spread, Spread>> matchMasked(Value value) {
+  auto [product, axes] = skipBroadcast(value, getAxes(rankOf(value)));
+  auto op = product.getDefiningOp<MulOp>();
+  for (unsigned side = 0; op && side < 2; ++side) {
+    Spread factor = skipBroadcast(op->getOperand(side), axes);
+    auto cast = factor.source.getDefiningOp<CastOp>();
+    if (cast && typeOf(cast.getInput()).isBool())
+      return std::pair(Spread{cast.getInput(), factor.axes},
+                       Spread{op->getOperand(1 - side), axes});
+  }
+  return std::nullopt;
+}
+
+/// cast(m) * x + cast(!m) * y -> where(m, x, y)
+static Value findChoice(GraphBuilder &b, AddOp op) {
+  auto lhs = matchMasked(op.getLhs()), rhs = matchMasked(op.getRhs());
+  auto negates = [](const Spread &inverse, const Spread &mask) {
+    auto negation = inverse.source.getDefiningOp<NotOp>();
+    return negation && Spread{negation.getInput(), inverse.axes} == mask;
+  };
+  if (!lhs || !rhs ||
+      !(negates(lhs->first, rhs->first) || negates(rhs->first, lhs->first)))
+    return {};
+  auto build = [&](const Spread &spread) {
+    return b.broadcast(spread.source, shapeOf(op), spread.axes);
+  };
+  Array mask = build(lhs->first), chosen = build(lhs->second);
+  return b.where(mask, chosen, build(rhs->second));
+}
+
 /// Whether `to` has every value of `from`.
 static bool isLossless(Type from, Type to) {
   if (from == to || from.isInteger(1))
@@ -200,6 +250,7 @@ void headwater::graph::addPointwiseRules(Rules &rules) {
   rules.add(expandPower);
   rules.add(comparePosition);
   rules.add(simplifyWhere);
+  rules.add(findChoice);
   rules.add(simplifyCast);
   rules.add(dropIdleDropout);
   rules.add(keepEverything);

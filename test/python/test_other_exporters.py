@@ -4,6 +4,7 @@ import check_cases
 import numpy as np
 import onnx
 import pytest
+import torch
 from small_models import random_floats, write_model
 
 X, W = random_floats(4, 3), random_floats(3, 3)
@@ -59,6 +60,10 @@ def test_a_batch_norm_with_computed_statistics(headwater, shape, parameters):
         ("sum = ReduceSum (h, axes) y = Div (sum, number)", (4, 1), 2, False),
         ("y = Div (h, number)", (3,), 3, False),
         ("valid = Equal (h, h) y = Where (valid, h, number)", (4, 3), np.nan, True),
+        ("y = Max (h, number)", (4, 3), 0, True),
+        ("y = Max (h, number)", (1, 3), 0, False),
+        ("e = Exp (h) y = Div (number, e)", (4, 3), 1, True),
+        ("row = ReduceMax <axes = [0], keepdims = 0> (h) y = ScatterND (number, axes, row)", (4, 3), 0, True),
         ("y = Add (h, number)", (1, 1, 1, 1), 3, True),
         ("y = Mul (h, number)", (1, 1, 1, 1), 1 / 6, True),
         ("y = Max (h, number)", (1, 1, 1, 1), 0, True),
@@ -182,3 +187,53 @@ def test_a_refusal_names_the_first_opaque_node(headwater, rest, flags):
     nodes = f"s = ai.onnx.ml.LinearRegressor <coefficients = [1.0, 2.0, 3.0]> (x) {rest}"
     write_pipeline(nodes, **({"w": W[:1]} if "MatMul" in rest else {}))
     headwater.refuses("grad", "model.onnx", *flags, "-o", "out.onnx", saying=["LinearRegressor"])
+
+
+STATISTICS = """mean = ReduceMean <axes = [2]> (x) d = Sub (x, mean) squares = Mul (d, d)
+    second = ReduceMean <axes = [2]> (squares) first = ReduceMean <axes = [2]> (d) less = Mul (first, first)
+    rest = Sub (second, less) variance = Max (rest, zero) padded = Add (variance, epsilon) root = Sqrt (padded)
+    inverse = Reciprocal (root) scale = Mul (inverse, gain) scaled = Mul (x, scale)"""
+SCORES = """keys = Transpose <perm = [0, 2, 1]> (x) scores = MatMul (x, keys) hidden = Not (mask)
+    ones = Cast <to = 1> (mask) a = Mul (ones, scores) b0 = Cast <to = 1> (hidden) b = Mul (low, b0)"""
+LAYERS = {
+    "norm": (
+        f"{STATISTICS} moved = Mul (mean, scale) shift = Sub (gain, moved) y = Add (scaled, shift)",
+        "recognize-norms",
+        lambda x, mask, gain: torch.layer_norm(x, [8], gain, gain, 1e-3),
+    ),
+    "norm_without_bias": (
+        f"{STATISTICS} moved = Mul (mean, scale) shift = Neg (moved) y = Add (shift, scaled)",
+        "recognize-norms",
+        lambda x, mask, gain: torch.layer_norm(x, [8], gain, None, 1e-3),
+    ),
+    "norm_with_negated_mean": (
+        f"{STATISTICS} m = Neg (mean) moved = Mul (m, scale) shift = Add (moved, gain) y = Add (scaled, shift)",
+        "recognize-norms",
+        lambda x, mask, gain: torch.layer_norm(x, [8], gain, gain, 1e-3),
+    ),
+    "attention": (
+        f"{SCORES} masked = Add (a, b) p = Softmax (masked) mixed = MatMul (p, x) y = Mul (mixed, gain)",
+        "recognize-attention",
+        lambda x, mask, gain: (x @ x.mT).where(mask, -1e9).softmax(2) @ x * gain,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_layers_of_keras_are_recognized(headwater, name):
+    nodes, recognizer, function = LAYERS[name]
+    text = f"""model (float[n, 5, 8] x, bool[5, 5] mask) => (float loss)
+        <float zero = {{0}}, float epsilon = {{1e-3}}, float low = {{-1e9}}> {{
+        {nodes} loss = ReduceL2 <keepdims = 0> (y)
+    }}"""
+    inputs = {"x": random_floats(2, 5, 8), "mask": np.tri(5, dtype=bool)}
+    model = write_model(text, {"gain": random_floats(8)})
+    assert recognizer in headwater("inspect", model, "--arch", "sm_90").stdout
+
+    x = torch.tensor(inputs["x"], requires_grad=True)
+    loss = function(x, torch.tensor(inputs["mask"]), torch.tensor(random_floats(8))).norm()
+    loss.backward()
+    headwater("grad", model, "--wrt", "x", "-o", "grad.onnx")
+    check_cases.compare(
+        name, headwater.run("grad.onnx", inputs), {"loss": loss.detach().numpy(), "x_grad": x.grad.numpy()}
+    )

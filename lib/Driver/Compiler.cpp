@@ -81,6 +81,7 @@ ImportOptions Compiler::getImportOptions() const {
           .specialize = options.specialize,
           .weights = options.pipeline.wrt,
           .parameters = options.parameters,
+          .trained = options.trained,
           .sharing = options.sharing,
           .output = options.pipeline.of,
           .takeNotes = false,

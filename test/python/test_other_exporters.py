@@ -92,6 +92,17 @@ def test_what_standardizes_an_input_is_a_buffer(headwater, nodes, are_buffers):
     assert found == ({"w"} if are_buffers else {"w", "shift", "scale"})
 
 
+def test_a_run_that_has_trained_a_buffer_is_resumed(headwater):
+    text = """model (float[n, 3] x) => (float loss) {
+        h = Sub (x, shift) normal = Mul (h, scale) y = MatMul (normal, w) loss = ReduceL2 <keepdims = 0> (y)
+    }"""
+    model = write_model(text, {"w": W, "shift": X[0], "scale": X[1]})
+    expected = headwater.train(model, {"x": X}, "--steps", 4, "--parameter", "s*")
+    headwater.train(model, {"x": X}, "--steps", 2, "--parameter", "s*", "--checkpoint", "run")
+    actual = headwater.train(model, {"x": X}, "--steps", 4, "--checkpoint", "run", "--resume")
+    check_cases.compare("weights", actual.weights, expected.weights)
+
+
 def test_floats_that_only_bound_a_slice_are_buffers(headwater):
     nodes = """shape = Shape (x) floats = Cast <to = 1> (shape) most = Max (floats, bounds) ends = Cast <to = 7> (most)
         rows = Slice (table, starts, ends) y = Add (x, rows)"""

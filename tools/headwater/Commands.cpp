@@ -9,6 +9,7 @@
 #include "headwater/Runtime/Entries.h"
 #include "headwater/Runtime/IO/File.h"
 #include "headwater/Runtime/IO/TensorFile.h"
+#include "headwater/Runtime/Training/Checkpoint.h"
 #include "headwater/Runtime/Training/Launch.h"
 #include "headwater/Runtime/Training/Weights.h"
 
@@ -224,6 +225,12 @@ static absl::StatusOr<Target> prepareTraining(Flags flags, const Launch &launch,
   ABSL_RETURN_IF_ERROR(checkTrainingFiles(flags.training));
   ABSL_ASSIGN_OR_RETURN(CompilerOptions options, getTrainingOptions(flags));
   options.evaluate = !flags.training.evalData.empty();
+  // What is wrong with a checkpoint is said once it is read in full.
+  if (flags.training.resume)
+    if (auto saved =
+            TensorFile::open(getCheckpointPath(flags.training.checkpoint));
+        saved.ok())
+      options.trained = (*saved)->getNames();
   auto &[compiler, module, program, training] = run;
   ABSL_ASSIGN_OR_RETURN(compiler, Compiler::open(flags.model, options));
   std::jthread warmUp(warmUpDevice, options.pipeline.device->target,

@@ -42,6 +42,8 @@ struct ImportOptions {
   std::vector<std::string> weights;
   /// The same for those that must be parameters, however they are used.
   std::vector<std::string> parameters;
+  /// The tensors of a run that is resumed. None is guessed to be a buffer.
+  std::vector<std::string> trained;
   WeightSharing sharing;
   /// An inner tensor to add to the outputs, if there is one of this name.
   std::string output;

@@ -263,7 +263,8 @@ void Importer::settleRoles() {
       found.push_back(weight);
   }
   for (BlockArgument weight : found)
-    if (demote(weight))
+    if (!llvm::is_contained(options.trained, graph::getName(weight)) &&
+        demote(weight))
       note(weight);
 }
 

@@ -141,8 +141,7 @@ static bool isComputed(Value value) {
 /// Whether `value` is computed from a concat or a pad, as the gradient of a
 /// rotary embedding is.
 static bool isRearranged(Value value) {
-  while (isa_and_present<ReshapeOp, TransposeOp, CastOp>(value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
+  value = lookThrough<ReshapeOp, TransposeOp, CastOp>(value);
   return llvm::any_of(llvm::drop_begin(findTerms(value)), [](Value term) {
     return isa_and_present<ConcatOp, PadOp>(term.getDefiningOp());
   });

@@ -28,12 +28,6 @@ static void eraseUnused(Operation *last, Operation *end) {
   }
 }
 
-static Value skipBroadcasts(Value value) {
-  while (isa_and_present<BroadcastOp, ReshapeOp, CastOp>(value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
-  return value;
-}
-
 /// In `where(n == 0, 0, x / n)`, the quotient that is not chosen has a gradient
 /// of 0, which must not be divided by 0.
 static void guardDivisor(DivOp quotient) {
@@ -43,6 +37,7 @@ static void guardDivisor(DivOp quotient) {
   auto choice = dyn_cast<WhereOp>(use.getOwner());
   if (!choice)
     return;
+  auto skipBroadcasts = lookThrough<BroadcastOp, ReshapeOp, CastOp>;
   Operation *test = skipBroadcasts(choice->getOperand(0)).getDefiningOp();
   if (isa_and_present<NotOp>(test))
     test = skipBroadcasts(test->getOperand(0)).getDefiningOp();

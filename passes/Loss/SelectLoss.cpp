@@ -39,9 +39,7 @@ static Array buildDistance(StringRef criterion, Array y, Array target) {
 
 /// Two classes may be spelled as `1 - p` beside `p`.
 static bool holdsProbabilities(Value scores) {
-  while (
-      isa_and_present<TransposeOp, ReshapeOp, CastOp>(scores.getDefiningOp()))
-    scores = scores.getDefiningOp()->getOperand(0);
+  scores = lookThrough<TransposeOp, ReshapeOp, CastOp>(scores);
   if (auto softmax = scores.getDefiningOp<SoftmaxOp>())
     return !softmax.getLog();
   auto pair = scores.getDefiningOp<ConcatOp>();

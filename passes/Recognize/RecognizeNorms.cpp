@@ -18,9 +18,8 @@ using namespace headwater::graph;
 
 /// The extent that is in every element of `value`.
 static std::optional<Extent> matchSplatExtent(Value value) {
-  while (isa_and_present<BroadcastOp, CastOp, ReshapeOp>(value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
-  auto op = value.getDefiningOp<ExtentOp>();
+  auto op = lookThrough<BroadcastOp, CastOp, ReshapeOp>(value)
+                .getDefiningOp<ExtentOp>();
   if (op && op.getValues().size() == 1)
     return op.getValues()[0];
   return std::nullopt;
@@ -194,7 +193,8 @@ static SmallVector<Term> getTerms(Operation *op,
   return terms;
 }
 
-static bool recognize(Operation *op, ArrayRef<Term> terms) {
+/// The product of `terms` with a norm in it, or null.
+static Value recognize(GraphBuilder &b, ArrayRef<Term> terms) {
   for (const Term &divisor : terms) {
     std::optional<Deviation> deviation = matchDeviation(divisor.value);
     if (!deviation || deviation->exponent != (divisor.divides ? 0.5 : -0.5))
@@ -204,7 +204,6 @@ static bool recognize(Operation *op, ArrayRef<Term> terms) {
       Value input = matchNumerator(numerator.value, moment);
       if (!input || numerator.divides)
         continue;
-      GraphBuilder b(op);
       input = b.cast(input, elementTypeOf(numerator.value));
       Array result = b(b.normalize(input, moment.sum.getAxes(),
                                    deviation->epsilon, moment.isCentered)
@@ -213,19 +212,17 @@ static bool recognize(Operation *op, ArrayRef<Term> terms) {
         if (&term != &divisor && &term != &numerator)
           result =
               term.divides ? result / b(term.value) : result * b(term.value);
-      op->getResult(0).replaceAllUsesWith(result);
-      return true;
+      return result;
     }
   }
-  return false;
+  return {};
 }
 
-static bool recognize(Operation *product) {
-  return llvm::any_of(
-      std::array<std::optional<unsigned>, 3>{std::nullopt, 0, 1},
-      [&](std::optional<unsigned> opened) {
-        return recognize(product, getTerms(product, opened));
-      });
+static Value recognizeProduct(GraphBuilder &b, Operation *op) {
+  for (std::optional<unsigned> opened : {std::optional<unsigned>(), {0U}, {1U}})
+    if (Value result = recognize(b, getTerms(op, opened)))
+      return result;
+  return {};
 }
 
 /// The terms of a sum, two levels deep.
@@ -260,11 +257,11 @@ static Value matchShift(GraphBuilder &b, Summand summand, Value scale) {
   return b.broadcast(negation.getInput(), shapeOf(spread), spread.getAxes());
 }
 
-/// TensorFlow writes x * scale + (bias - mean * scale).
-static void recognizeExpanded(Operation *op) {
+/// TensorFlow writes x * scale + (bias - mean * scale). The ops of a guess that
+/// fails are dead.
+static Value recognizeSum(GraphBuilder &b, Operation *op) {
   SmallVector<Summand> summands;
   addSummands(op->getResult(0), /*isNegated=*/false, 0, summands);
-  GraphBuilder b(op);
   for (const Summand &scaled : summands) {
     auto product = scaled.value.getDefiningOp<MulOp>();
     if (!product || scaled.isNegated)
@@ -274,16 +271,19 @@ static void recognizeExpanded(Operation *op) {
         Value mean = &shift == &scaled ? Value() : matchShift(b, shift, scale);
         if (!mean)
           continue;
-        Array norm = (b(getOtherOperand(product, scale)) - b(mean)) * b(scale);
-        Array sum = norm + 0;
+        Array guess = (b(getOtherOperand(product, scale)) - b(mean)) * b(scale);
+        Value sum = recognizeProduct(b, guess.getDefiningOp());
+        if (!sum)
+          continue;
         for (const Summand &rest : summands)
           if (&rest != &scaled && &rest != &shift)
-            sum = rest.isNegated ? sum - b(rest.value) : sum + b(rest.value);
-        if (recognize(norm.getDefiningOp()))
-          return op->getResult(0).replaceAllUsesWith(sum);
+            sum = rest.isNegated ? b(sum) - b(rest.value)
+                                 : b(sum) + b(rest.value);
+        return sum;
       }
     }
   }
+  return {};
 }
 
 namespace {
@@ -294,10 +294,10 @@ struct RecognizeNorms
       if (!isa<MulOp, DivOp, AddOp, SubOp>(op) ||
           !typeOf(op->getResult(0)).isFloat())
         return;
-      if (isa<AddOp, SubOp>(op))
-        recognizeExpanded(op);
-      else
-        recognize(op);
+      GraphBuilder b(op);
+      if (Value result = isa<AddOp, SubOp>(op) ? recognizeSum(b, op)
+                                               : recognizeProduct(b, op))
+        op->getResult(0).replaceAllUsesWith(result);
     });
     eraseDeadOps(getOperation());
   }

@@ -41,8 +41,7 @@ bool Liveness::isPacked(Operation *op) const {
 
 /// Whether `labels` is an input with one element for each example.
 static bool labelsExamples(Value labels) {
-  while (isa_and_present<ReshapeOp, CastOp>(labels.getDefiningOp()))
-    labels = labels.getDefiningOp()->getOperand(0);
+  labels = lookThrough<ReshapeOp, CastOp>(labels);
   return isa<BlockArgument>(labels) && rankOf(labels) &&
          product(shapeOf(labels).drop_front()) == 1;
 }

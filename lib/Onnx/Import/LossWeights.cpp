@@ -21,11 +21,9 @@ static bool combinesTerms(Operation *op) {
 static bool dividesByPartition(Operation &op) {
   if (!isa<DivOp>(op))
     return false;
-  Operation *sum = op.getOperand(1).getDefiningOp();
-  while (isa_and_present<ReshapeOp, BroadcastOp>(sum))
-    sum = sum->getOperand(0).getDefiningOp();
-  return isa_and_present<ReduceOp>(sum) &&
-         sum->getOperand(0).getDefiningOp<ExpOp>();
+  auto sum = lookThrough<ReshapeOp, BroadcastOp>(op.getOperand(1))
+                 .getDefiningOp<ReduceOp>();
+  return sum && sum.getInput().getDefiningOp<ExpOp>();
 }
 
 /// The logarithms of probabilities, and what is combined from them.

@@ -59,6 +59,14 @@ Shape getGatheredShape(llvm::ArrayRef<Extent> input,
 /// The value of every element, if `value` is one constant, perhaps broadcast.
 std::optional<double> getSplat(mlir::Value value);
 
+/// Follows first operands back for as long as one of `Ops` gives the value.
+template <typename... Ops>
+mlir::Value lookThrough(mlir::Value value) {
+  while (llvm::isa_and_present<Ops...>(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
 /// Calls `visit` on the extents in the types and attributes of `op` itself.
 void walkExtents(mlir::Operation *op, llvm::function_ref<void(Extent)> visit);
 

@@ -93,10 +93,8 @@ static Array importGroupNorm(Node &n) {
 
 /// Whether a statistic is a reduction's, rather than stored.
 static bool isComputed(Value statistic) {
-  Operation *op = statistic.getDefiningOp();
-  while (isa_and_present<ReshapeOp, CastOp, DivOp, MulOp>(op))
-    op = op->getOperand(0).getDefiningOp();
-  return isa_and_present<ReduceOp>(op);
+  return lookThrough<ReshapeOp, CastOp, DivOp, MulOp>(statistic)
+      .getDefiningOp<ReduceOp>();
 }
 
 Results onnx_import::normalizeBatch(Node &n, bool isTraining) {

@@ -71,13 +71,14 @@ bool Counts::isDifferenceOfCounts(Operation *op) const {
 
 bool Counts::isMadeOfCounts(Value value, unsigned depth) const {
   Operation *op = value.getDefiningOp();
-  if (!op || depth == kMaxLossDepth || flow.isFixed(value))
+  if (!op || depth == kMaxLossDepth || !flow.isBatched(value))
     return false;
   if (isCount(value))
     return true;
   return (op->hasTrait<Pointwise>() || isReshape(op)) &&
          llvm::all_of(op->getOperands(), [&](Value operand) {
-           return flow.isFixed(operand) || isMadeOfCounts(operand, depth + 1);
+           return !flow.isBatched(operand) ||
+                  isMadeOfCounts(operand, depth + 1);
          });
 }
 
@@ -87,23 +88,25 @@ Value Counts::getWhole(Value divisor, GetTotal getTotal) {
                      shapeOf(divisor));
   Operation *op = divisor.getDefiningOp();
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
-    return flow.isFixed(operand) ? operand : getWhole(operand, getTotal);
+    return flow.isBatched(operand) ? getWhole(operand, getTotal) : operand;
   });
   return cloneWith(b, op, operands, typeOf(divisor));
 }
 
-bool Counts::isReciprocal(Value factor) const {
+bool Counts::isReciprocal(Value factor, unsigned depth) const {
   Operation *op = skipCopies(factor).getDefiningOp();
-  if (!isa_and_present<MulOp, DivOp, PowOp, NegOp, WhereOp>(op))
+  if (depth == kMaxLossDepth ||
+      !isa_and_present<MulOp, DivOp, PowOp, NegOp, WhereOp>(op))
     return false;
+  auto falls = [&](Value operand) { return isReciprocal(operand, depth + 1); };
   if (isa<WhereOp>(op))
-    return isReciprocal(op->getOperand(1)) || isReciprocal(op->getOperand(2));
+    return llvm::any_of(op->getOperands().drop_front(), falls);
   if (isa<PowOp>(op))
     return getSplat(op->getOperand(1)).value_or(0) < 0;
   Value first = op->getOperand(0), last = op->getOperands().back();
-  if (flow.isFixed(first))
-    return isa<DivOp>(op) || isReciprocal(last);
-  return (first == last || !flow.isBatched(last)) && isReciprocal(first);
+  if (!flow.isBatched(first))
+    return isa<DivOp>(op) || falls(last);
+  return (first == last || !flow.isBatched(last)) && falls(first);
 }
 
 /// How many factors of `term` grow with the batch, if all those are symbols.
@@ -131,7 +134,9 @@ bool Counts::addsUp(Extent extent) const {
 /// Only the pairs within each part are seen, so only those may be counted.
 bool Counts::countsPairs(Extent extent) const {
   return llvm::any_of(extent.getTerms(), [&](const ExtentTerm &term) {
-    return getDegree(term) > 1;
+    auto twice = std::ranges::adjacent_find(term.factors);
+    return twice != term.factors.end() &&
+           flow.dependsOnBatch(Extent::get(*twice));
   });
 }
 
@@ -158,7 +163,7 @@ Array Counts::spellOut(Extent extent) {
   }
   Array total = spellOut(extent.getOffset());
   for (const ExtentTerm &term : extent.getTerms()) {
-    if (getDegree(term)) {
+    if (getDegree(term).value_or(2) < 2) {
       total = total + spellOut(Extent::sum({term}));
       continue;
     }
@@ -175,7 +180,7 @@ Value Counts::spellOutExtents(Value value) {
   if (Value known = spelled.lookup(value))
     return known;
   Operation *op = value.getDefiningOp();
-  if (flow.isFixed(value))
+  if (!flow.isBatched(value))
     return value;
   if (auto extents = dyn_cast<ExtentOp>(op)) {
     Extent extent = extents.getValues()[0];

@@ -27,13 +27,14 @@ public:
 
   Counts(BatchFlow &flow, GraphBuilder &b) : flow(flow), b(b) {}
 
-  /// Models clamp a count, add a little to it, or divide it by another.
+  /// Models clamp a count, add a little to it, weigh it, or divide it by
+  /// another.
   bool isMadeOfCounts(mlir::Value value, unsigned depth = 0) const;
   /// Whether the elements of `value` come from means over the batch, rather
   /// than from its rows.
   bool isMadeOfMeans(mlir::Value value, unsigned depth = 0) const;
   /// Whether a factor that is made of counts falls as they grow.
-  bool isReciprocal(mlir::Value factor) const;
+  bool isReciprocal(mlir::Value factor, unsigned depth = 0) const;
 
   /// A scalar that divides `sum`, with each extent such as `rows - 1` computed
   /// from extents that add up. It is left alone if the number of terms is such

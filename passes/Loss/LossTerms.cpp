@@ -4,6 +4,8 @@
 using namespace mlir;
 using namespace headwater::graph;
 
+/// How many conditions may guard a term. Each can double the number of terms.
+static constexpr unsigned kMaxGuards = 3;
 /// How many ops may combine the terms. A loop may add one for each weight.
 static constexpr unsigned kMaxOps = 2048;
 
@@ -39,27 +41,6 @@ Array LossTerms::divide(Value value, Value divisor, Path path) {
   return b(value) / b.reshape(path.replace(path.divisors), {});
 }
 
-/// Turns `sum / (weight * count)` into `sum / count / weight`, if the weight is
-/// learned.
-void LossTerms::separateWeight(Operation *op) {
-  Value divisor = isa<DivOp>(op) ? findScalar(op->getOperand(1)) : Value();
-  auto product = divisor ? divisor.getDefiningOp<MulOp>() : MulOp();
-  if (!product || !product.getType().isFloat() || !flow.isTrained(product))
-    return;
-  Value weight = product.getLhs(), count = product.getRhs();
-  if (flow.isBatched(weight))
-    std::swap(weight, count);
-  if (flow.isBatched(weight) || !flow.isBatched(count))
-    return;
-  GraphBuilder before(op);
-  Operation *previous = op->getPrevNode();
-  Array sum = before(op->getOperand(0));
-  Array mean = sum / before.reshape(count, {});
-  op->setOperands(
-      {mean, before.broadcastTo(before.reshape(weight, {}), shapeOf(sum))});
-  flow.visitBetween(previous, op);
-}
-
 /// Whether `op` may give each row something that all rows went into, such as a
 /// mean reward. A count's reciprocal is no such thing.
 bool LossTerms::repeatsStatistic(BroadcastOp op) const {
@@ -76,7 +57,6 @@ Value LossTerms::divideByTotals(Value summand, Path path) {
   if (!op || path.depth++ == kMaxLossDepth || !flow.isBatched(summand) ||
       !typeOf(summand).isFloat())
     return summand;
-  separateWeight(op);
   auto isOfCounts = [&](Value scalar) {
     return scalar && counts.isMadeOfCounts(scalar) &&
            !counts.isMadeOfMeans(scalar);
@@ -106,7 +86,8 @@ Value LossTerms::divideByTotals(Value summand, Path path) {
   if (!isLinear)
     return summand;
 
-  // What divides one factor divides the next one too.
+  // What divides one factor divides the next too. A scalar or a quotient comes
+  // first, since the terms of a sum may each have their own divisors.
   Divisors deepest = path.divisors;
   auto record = [&, replace = path.replace](const Divisors &divisors) {
     if (isProduct && divisors.size() > deepest.size())
@@ -114,10 +95,15 @@ Value LossTerms::divideByTotals(Value summand, Path path) {
     return replace(divisors);
   };
   path.replace = record;
-  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
-    path.divisors = deepest;
-    return divideByTotals(operand, path);
+  SmallVector<Value> operands(op->getOperands());
+  auto order = llvm::to_vector(llvm::make_pointer_range(operands));
+  std::ranges::stable_partition(order, [](const Value *operand) {
+    return findScalar(*operand) || operand->getDefiningOp<DivOp>();
   });
+  for (Value *operand : order) {
+    path.divisors = deepest;
+    *operand = divideByTotals(*operand, path);
+  }
   return llvm::equal(operands, op->getOperands())
              ? summand
              : cloneWith(b, op, operands, typeOf(summand));
@@ -154,7 +140,7 @@ Value LossTerms::getShareOfMean(Value mean, Value sum, Value divisor,
 /// As in `1 / count * sum` and `mean * rows`. Null for any other product.
 Value LossTerms::getShareOfProduct(MulOp product, Path path) {
   Value term = product.getLhs(), factor = product.getRhs();
-  if (!flow.isTrained(term))
+  if (!flow.isTrained(term) || counts.isMadeOfCounts(term))
     std::swap(term, factor);
   Value divisor = counts.invert(factor, term, elementTypeOf(product));
   if (!divisor || !flow.isTrained(term) || readsOwnStatistic(term, 0))
@@ -172,10 +158,22 @@ Value LossTerms::getShareOfProduct(MulOp product, Path path) {
 
 /// As in `where(count > 0, sum / count, 0)`. Null unless counts decide.
 Value LossTerms::choose(WhereOp choice, const Path &path, Rewrite rewrite) {
+  if (path.guards == kMaxGuards)
+    return {};
+  // `if count > 0: loss += term` has the loss so far on both sides.
+  std::array<Value, 2> terms = {choice.getOnTrue(), choice.getOnFalse()};
+  Value common;
+  for (unsigned side : {0, 1}) {
+    auto sum = common ? AddOp() : terms[side].getDefiningOp<AddOp>();
+    if (sum && llvm::is_contained(sum->getOperands(), terms[1 - side])) {
+      common = std::exchange(terms[1 - side], Value());
+      terms[side] = getOtherOperand(sum, common);
+    }
+  }
+
   Array total = b.splatLike(0, choice);
-  for (bool negate : {false, true}) {
-    Value term = choice->getOperand(negate ? 2 : 1);
-    if (getSplat(term) == 0)
+  for (auto [negate, term] : llvm::enumerate(terms)) {
+    if (!term || getSplat(term) == 0)
       continue;
     Value divisor =
         counts.invert(choice->getOperand(0), term, b.getF32Type(), negate);
@@ -183,6 +181,7 @@ Value LossTerms::choose(WhereOp choice, const Path &path, Rewrite rewrite) {
       return {};
     Path inner = path;
     inner.divisors.push_back(divisor);
+    ++inner.guards;
     Array holds = equal(b.reshape(path.replace(inner.divisors), {}), 1);
     Operation *earlier = std::exchange(inexact, nullptr);
     Array share = b((this->*rewrite)(term, inner));
@@ -192,7 +191,7 @@ Value LossTerms::choose(WhereOp choice, const Path &path, Rewrite rewrite) {
     inexact = earlier;
     total = where(holds, share, total);
   }
-  return total;
+  return common ? total + b((this->*rewrite)(common, path)) : total;
 }
 
 /// The operands that `op` is linear in, if it combines pooled values so.
@@ -232,7 +231,7 @@ Value LossTerms::getShareByCounts(Operation *op, const Path &path) {
     return choose(choice, path, &LossTerms::getShare);
   auto mean = cast<DivOp>(op);
   Value sum = mean.getLhs(), divisor = findScalar(mean.getRhs());
-  if (!divisor || flow.isTrained(divisor))
+  if (!divisor || (flow.isTrained(divisor) && !counts.isMadeOfCounts(divisor)))
     return {};
   return getShareOfMean(mean, sum, counts.getDivisor(divisor, sum), path);
 }
@@ -243,7 +242,6 @@ Value LossTerms::getShare(Value value, Path path) {
     return weighByRows(value, path);
 
   if (op && flow.isPooled(value) && visited++ < kMaxOps) {
-    separateWeight(op);
     auto quotient = dyn_cast<DivOp>(op);
     if (SmallVector<unsigned> linear = getLinearOperands(op); !linear.empty()) {
       path.isAveraged |=

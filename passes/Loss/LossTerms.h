@@ -45,6 +45,7 @@ private:
     /// The term, once it has been reached, and how many ops of it have been.
     mlir::Value sum = {};
     unsigned depth = 0;
+    unsigned guards = 0;
     /// Whether a constant divides the value, and whether a count does.
     bool isAveraged = false, isCounted = false;
   };
@@ -53,7 +54,6 @@ private:
   bool readsOwnStatistic(mlir::Value value, unsigned depth) const;
   bool repeatsStatistic(BroadcastOp op) const;
   llvm::SmallVector<unsigned> getLinearOperands(mlir::Operation *op) const;
-  void separateWeight(mlir::Operation *op);
   void noteUnlessAdditive(mlir::Value value);
 
   Array divide(mlir::Value value, mlir::Value divisor, Path path);

@@ -19,6 +19,15 @@ def size(rows):
     return rows.shape[0] if torch.jit.is_tracing() else torch.tensor(len(rows))
 
 
+def add_classes(y, labels, kept):
+    loss = y.mean()
+    for i in range(12):
+        chosen = kept & (labels == i % 4)
+        term = (y[..., 0] * chosen * i).sum() / chosen.sum().clamp(min=1)
+        loss = torch.where(chosen.sum() > 0, loss + term, loss)
+    return loss
+
+
 LOSSES = {
     "mean_of_picked": lambda y, labels, kept: each(y, labels)[kept].mean(),
     "squares_of_picked": lambda y, labels, kept: F.mse_loss(y[..., 0][kept], labels[kept].to(y.dtype)),
@@ -79,6 +88,12 @@ LOSSES = {
     "learned_variance_of_rows": lambda y, labels, kept, s: (y.square() * (0.3 / (kept.sum() * s.exp()))).sum(),
     "two_divisors_of_rows": lambda y, labels, kept: (each(y, labels) / (kept.sum() + 1) / labels.sum()).sum(),
     "two_divided_factors": lambda y, labels, kept: (y / (kept.sum() + 1) * (y.tanh() / labels.sum())).sum(),
+    "learned_divisor": lambda y, labels, kept, s: (y.square() / (s.exp() * kept.sum() + 1e-3)).sum(),
+    "learned_reciprocal": lambda y, labels, kept, s: (1 / (s.exp() * kept.sum()) * y.square().sum()).sum(),
+    "balanced_classes": lambda y, labels, kept: (
+        torch.where(kept, 0.5 / kept.sum(), 0.5 / (~kept).sum()) * (each(y, labels) / labels.sum())
+    ).sum(),
+    "a_guard_for_each_class": lambda y, labels, kept: add_classes(y, labels, kept),
     "two_counts_and_a_sum": lambda y, labels, kept: (
         F.cross_entropy(y.transpose(1, 2), labels.masked_fill(~kept, -100)) + y.square().mean() + y.tanh().sum() / 8
     ),
@@ -101,6 +116,7 @@ OVER_ROWS = {
     "reciprocal_of_one_row_less": lambda y, labels, kept: 1 / (y.shape[0] - 1) * each(y, labels).sum(),
     "corrected_mean": lambda y, labels, kept: each(y, labels).mean() * y.shape[0] / (y.shape[0] - 1),
     "one_row_less_inside": lambda y, labels, kept: (each(y, labels) / (y.shape[0] - 1)).sum(),
+    "over_picked_and_rows": lambda y, labels, kept: y[kept].square().sum() / (size(y[kept]) * size(y)),
     "one_row_less": lambda y, labels, kept: each(y, labels).sum() / (y.shape[0] - 1),
 }
 OF_PAIRS = {

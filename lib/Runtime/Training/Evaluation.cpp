@@ -43,7 +43,7 @@ absl::Status LossTally::add(const NamedTensors &outputs) {
   if (!parts.empty() && parts.size() == counts.size()) {
     for (size_t part = 0; part < parts.size(); ++part) {
       addMean(part, parts[part], counts[part]);
-      // Older programs divide by the 0.
+      // A batch without a count gives its sum, except in older programs.
       if (counts[part] == 0 && std::isfinite(parts[part]))
         sums[2 * part] += parts[part];
     }

@@ -81,7 +81,7 @@ ImportOptions Compiler::getImportOptions() const {
           .specialize = options.specialize,
           .weights = options.pipeline.wrt,
           .parameters = options.parameters,
-          .trained = options.trained,
+          .resumed = options.resumed,
           .sharing = options.sharing,
           .output = options.pipeline.of,
           .takeNotes = false,

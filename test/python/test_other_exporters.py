@@ -11,11 +11,13 @@ X, W = random_floats(4, 3), random_floats(3, 3)
 ZEROS = np.zeros((4, 3), np.float32)
 
 
-def find_parameters(headwater, nodes, **weights):
+def find_parameters(headwater, nodes, producer="", **weights):
     """The messages, and the weights with a gradient. `nodes` compute y."""
     text = f"model (float[4, 3] x) => (float loss) {{ {nodes} loss = ReduceL2 <keepdims = 0> (y) }}"
-    model = write_model(text, {name: np.asarray(value) for name, value in weights.items()})
-    said = headwater("grad", model, "-o", "grad.onnx").stderr
+    model = onnx.load(write_model(text, {name: np.asarray(value) for name, value in weights.items()}))
+    model.producer_name = producer
+    onnx.save(model, "model.onnx")
+    said = headwater("grad", "model.onnx", "-o", "grad.onnx").stderr
     return said, {output.name.removesuffix("_grad") for output in onnx.load("grad.onnx").graph.output} - {"loss"}
 
 
@@ -31,6 +33,9 @@ STEP = "p = MatMul (h, w) q = Add (p, b) s = Add (q, x) next = Tanh (s) same = I
 LOOPS = {
     "loop": f"""y, kept = Loop (two, "", state, bias) <body = trip (int64 i, bool go, float[4, 3] h, float[3] b)
         => (bool again, float[4, 3] next, float[3] same) {{ again = Identity (go) {STEP} }}>""",
+    "stopped": f"""yes = Equal (two, two) y, kept = Loop (two, yes, state, bias)
+        <body = trip (int64 i, bool go, float[4, 3] h, float[3] b) => (bool again, float[4, 3] next, float[3] same) {{
+            {STEP} top = ReduceMax <keepdims = 0> (next) again = Greater (top, top) }}>""",
     "scan": f"""y, kept = Scan (state, bias, x) <num_scan_inputs = 1,
         body = trip (float[4, 3] h, float[3] b, float[3] row) => (float[4, 3] next, float[3] same) {{ {STEP} }}>""",
 }
@@ -39,6 +44,7 @@ LOOPS = {
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_loop_starts_from_a_buffer_but_may_carry_a_new_bias(headwater, loop):
     assert find_parameters(headwater, LOOPS[loop], w=W, state=ZEROS, bias=ZEROS[0], two=2)[1] == {"w", "bias"}
+    assert headwater.train("model.onnx", {"x": X}).weights["bias"].any()
 
 
 @pytest.mark.parametrize(("shape", "parameters"), [([1, 4, 3, 1], {"w"}), ([1, 4, 1, 3], {"w", "ones", "zeros"})])
@@ -90,6 +96,20 @@ def test_a_formulas_number_with_axes_is_a_buffer(headwater, nodes, shape, fill, 
 def test_what_standardizes_an_input_is_a_buffer(headwater, nodes, are_buffers):
     found = find_parameters(headwater, f"{nodes} y = MatMul (normal, w)", w=W, shift=X[0], scale=X[1])[1]
     assert found == ({"w"} if are_buffers else {"w", "shift", "scale"})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "weight"),
+    [
+        ("h = Add (x, weight) normal = Mul (h, other)", X[0]),
+        ("mask = Less (x, other) normal = Where (mask, weight, x)", ZEROS),
+        ("normal = Mul (x, weight)", np.full((1, 1, 1), 0.1, np.float32)),
+    ],
+)
+def test_pytorch_stores_no_formulas_numbers(headwater, nodes, weight):
+    for producer in ("pytorch", "tf2onnx"):
+        found = find_parameters(headwater, f"{nodes} y = MatMul (normal, w)", producer, w=W, weight=weight, other=X[1])
+        assert ("weight" in found[1]) == (producer == "pytorch")
 
 
 def test_a_run_that_has_trained_a_buffer_is_resumed(headwater):

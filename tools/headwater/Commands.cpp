@@ -230,7 +230,7 @@ static absl::StatusOr<Target> prepareTraining(Flags flags, const Launch &launch,
     if (auto saved =
             TensorFile::open(getCheckpointPath(flags.training.checkpoint));
         saved.ok())
-      options.trained = (*saved)->getNames();
+      options.resumed = (*saved)->getNames();
   auto &[compiler, module, program, training] = run;
   ABSL_ASSIGN_OR_RETURN(compiler, Compiler::open(flags.model, options));
   std::jthread warmUp(warmUpDevice, options.pipeline.device->target,

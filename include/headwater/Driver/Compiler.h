@@ -25,7 +25,8 @@ struct CompilerOptions {
   /// Whether a training step comes with the entry that evaluates.
   bool evaluate = false;
   /// These go to the importer too. Its notes are printed.
-  std::vector<std::string> parameters, trained;
+  std::vector<std::string> parameters;
+  std::vector<std::string> resumed;
   WeightSharing sharing;
   bool forceDropout = false;
   bool takeNotes = false;

@@ -43,7 +43,7 @@ struct ImportOptions {
   /// The same for those that must be parameters, however they are used.
   std::vector<std::string> parameters;
   /// The tensors of a run that is resumed. None is guessed to be a buffer.
-  std::vector<std::string> trained;
+  std::vector<std::string> resumed;
   WeightSharing sharing;
   /// An inner tensor to add to the outputs, if there is one of this name.
   std::string output;

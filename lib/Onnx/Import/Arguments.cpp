@@ -223,6 +223,8 @@ void Importer::addWeights(Scope &scope) {
   }
 }
 
+bool Importer::isFolded() const { return model.producer_name() != "pytorch"; }
+
 void Importer::settleRoles() {
   Model result = Model::get(*module);
   auto demote = [&](BlockArgument weight) {
@@ -249,21 +251,19 @@ void Importer::settleRoles() {
     return std::nullopt;
   };
   SmallVector<BlockArgument> found;
-  withoutGuards([&] { found = findBuffers(result, view); });
+  withoutGuards([&] { found = findBuffers(result, view, isFolded()); });
   for (BlockArgument weight : result.getArguments()) {
     if (getRole(weight) != Role::Parameter ||
         provenance.isParameter.lookup(graph::getName(weight)))
       continue;
     std::optional<Tensor> elements = view(weight);
     std::optional<double> fill = elements ? getFill(*elements) : std::nullopt;
-    // PyTorch's exporters leave a formula's numbers without axes.
-    if (fill &&
-        (fillers.contains(weight) || (model.producer_name() != "pytorch" &&
-                                      isNumberWithAxes(weight, *fill))))
+    if (fill && (fillers.contains(weight) ||
+                 (isFolded() && isNumberWithAxes(weight, *fill))))
       found.push_back(weight);
   }
   for (BlockArgument weight : found)
-    if (!llvm::is_contained(options.trained, graph::getName(weight)) &&
+    if (!llvm::is_contained(options.resumed, graph::getName(weight)) &&
         demote(weight))
       note(weight);
 }

@@ -36,12 +36,13 @@ using ViewElements =
     llvm::function_ref<std::optional<Tensor>(mlir::BlockArgument)>;
 
 /// The parameters whose use or elements show that they are buffers. Comes
-/// before the two functions above.
-llvm::SmallVector<mlir::BlockArgument> findBuffers(graph::Model model,
-                                                   ViewElements view);
+/// before the two functions above. `isFolded` says that the exporter rewrites
+/// arithmetic, and stores its numbers as it does weights.
+llvm::SmallVector<mlir::BlockArgument>
+findBuffers(graph::Model model, ViewElements view, bool isFolded);
 
 /// The weights that serve as the mean, variance or deviation of a norm.
-llvm::DenseSet<mlir::Value> findStatistics(graph::Model model);
+llvm::DenseSet<mlir::Value> findStatistics(graph::Model model, bool isFolded);
 
 /// The vectors that do nothing but weigh the log-probabilities in a loss.
 llvm::DenseSet<mlir::Value> findLossWeights(graph::Model model,
@@ -51,8 +52,7 @@ llvm::DenseSet<mlir::Value> findLossWeights(graph::Model model,
 std::optional<double> getFill(const Tensor &tensor);
 
 /// Whether `weight` is a mask, a grid of coordinates, a table of sines and
-/// cosines of positions, the count in a mean, a fixed batch's zeros, or not
-/// finite.
+/// cosines of positions, the count in a mean, or not finite.
 bool isFixedTable(mlir::BlockArgument weight, ViewElements view);
 
 /// Whether `tensor` has axes, but is one float that was written down and not
@@ -61,9 +61,8 @@ bool isFixedTable(mlir::BlockArgument weight, ViewElements view);
 bool holdsRoundNumber(ModelFile &file, const onnx::TensorProto &tensor,
                       mlir::MLIRContext *context);
 
-/// Whether `weight`, which holds `number`, comes from a formula. An exporter
-/// that moves an image's channels gives such a number as many axes as the
-/// image.
+/// Whether `weight`, whose elements are all `number`, comes from a formula.
+/// Exporters give such a number the axes of an image, or a fixed batch's shape.
 bool isNumberWithAxes(mlir::BlockArgument weight, double number);
 
 /// Whether `x` has too many digits to come from a formula.

@@ -80,6 +80,9 @@ private:
   /// Whether the user or a checkpoint says that an initializer is a parameter.
   bool isParameter(llvm::StringRef name) const;
   /// Makes buffers of the weights that turned out not to be parameters.
+  /// Whether the exporter may have stored a formula's numbers as initializers.
+  /// PyTorch's keep them in nodes, or record which they are.
+  bool isFolded() const;
   void settleRoles();
   /// An initializer that is not a weight.
   mlir::Value importConstant(const onnx::TensorProto &tensor);

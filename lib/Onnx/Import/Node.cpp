@@ -136,6 +136,15 @@ void Node::markFiller(int64_t index) {
     importer.fillers.insert(importer.unguard(value(index)));
 }
 
+void Node::markStates(int64_t first, ArrayRef<Value> before,
+                      ArrayRef<Value> after) {
+  for (auto [old, next] : llvm::zip(before, after)) {
+    if (importer.unguard(old) != importer.unguard(next))
+      markFiller(first);
+    ++first;
+  }
+}
+
 Array Node::list(int64_t index, StringRef attribute) {
   if (!has(index) && has(attribute))
     return b.extents(Shape(ArrayRef(getInts(attribute))));

@@ -217,6 +217,10 @@ public:
   /// Likewise, if all its elements are equal. With a fixed batch size,
   /// exporters store the zeros that a model makes for each row.
   void markFiller(int64_t index);
+  /// The same for the inputs from `first` on, if a trip changes them. What a
+  /// loop hands on as it is may be a weight.
+  void markStates(int64_t first, llvm::ArrayRef<mlir::Value> before,
+                  llvm::ArrayRef<mlir::Value> after);
   /// Notes the value that a weight which feeds this input has after a step.
   void markUpdate(int64_t index, Array value);
   /// Tells someone who trains the model what this node, among others, does.

@@ -54,7 +54,7 @@ void Importer::noteProvenance() {
 /// Some exporters store the equal norms and biases of a new model once, and
 /// leave no sign of it.
 void Importer::noteMerged() {
-  if (!options.sharing.untie.empty() || !provenance.isParameter.empty())
+  if (!options.sharing.untie.empty() || !isFolded())
     return;
   llvm::StringSet<> shared = findShared(model.graph());
   for (const Twin &alias : findAliases(model.graph()))

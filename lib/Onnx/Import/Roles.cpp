@@ -109,8 +109,8 @@ static bool shiftsLogits(BlockArgument weight,
   return sum && rankOf(sum) > 2;
 }
 
-SmallVector<BlockArgument> onnx_import::findBuffers(Model model,
-                                                    ViewElements view) {
+SmallVector<BlockArgument>
+onnx_import::findBuffers(Model model, ViewElements view, bool isFolded) {
   SourceMap sources;
   for (BlockArgument argument : model.getArguments())
     sources[argument] = getSources(argument);
@@ -144,7 +144,7 @@ SmallVector<BlockArgument> onnx_import::findBuffers(Model model,
   }
 
   // After the last layer, a mean and a deviation are those of a likelihood.
-  DenseSet<Value> statistics = findStatistics(model);
+  DenseSet<Value> statistics = findStatistics(model, isFolded);
   llvm::set_intersect(statistics, projected);
   DenseSet<Value> lossWeights = findLossWeights(model, view);
   return llvm::filter_to_vector(

@@ -9,9 +9,7 @@ using namespace headwater::graph;
 
 /// What `value` is a reshape, a broadcast or a cast of.
 static Value getOrigin(Value value) {
-  while (isa_and_present<ReshapeOp, BroadcastOp, CastOp>(value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
-  return value;
+  return lookThrough<ReshapeOp, BroadcastOp, CastOp>(value);
 }
 
 /// The weight with a value for each channel that `value` repeats, or null.
@@ -26,6 +24,8 @@ static Value getVector(Value value) {
 namespace {
 class Finder {
 public:
+  explicit Finder(bool isFolded) : isFolded(isFolded) {}
+
   void visit(Operation *op);
 
   DenseSet<Value> statistics;
@@ -35,6 +35,8 @@ private:
   Value getShiftOfInput(Value value) const;
   void visitProduct(Operation *op);
 
+  /// Whether `(input - mean) / deviation` may have become a sum and a product.
+  bool isFolded;
   /// Deviations, and their products and quotients with weights and numbers.
   DenseSet<Value> scales;
   /// For mean * scale, the mean.
@@ -47,7 +49,7 @@ private:
 /// The vector in `input - mean` or `input + negated`, or null.
 Value Finder::getShiftOfInput(Value value) const {
   Operation *op = value.getDefiningOp();
-  if (!isa_and_present<AddOp, SubOp>(op))
+  if (!isa_and_present<AddOp, SubOp>(op) || (isa<AddOp>(op) && !isFolded))
     return {};
   Value input = op->getOperand(0), shift = op->getOperand(1);
   if (isa<AddOp>(op) && getVector(input))
@@ -70,7 +72,7 @@ void Finder::visitProduct(Operation *op) {
         scales.insert(op->getResult(0));
       if (Value vector = getVector(other))
         scaledVectors[op->getResult(0)] = vector;
-    } else if (getVector(factor) && (isa<MulOp>(op) || side == 1)) {
+    } else if (getVector(factor) && (isa<MulOp>(op) ? isFolded : side == 1)) {
       if (Value shift = getShiftOfInput(other))
         statistics.insert_range(std::array{shift, getVector(factor)});
     }
@@ -99,8 +101,8 @@ void Finder::visit(Operation *op) {
   }
 }
 
-DenseSet<Value> onnx_import::findStatistics(Model model) {
-  Finder finder;
+DenseSet<Value> onnx_import::findStatistics(Model model, bool isFolded) {
+  Finder finder(isFolded);
   for (Operation &op : model.getBody())
     finder.visit(&op);
   return std::move(finder.statistics);

@@ -82,12 +82,14 @@ static bool makesMean(Value value, double count) {
   return llvm::any_of(value.getUsers(), [&](Operation *user) {
     if (isa<ReshapeOp, BroadcastOp, CastOp>(user))
       return makesMean(user->getResult(0), count);
-    Operation *sum = user->getOperand(0).getDefiningOp();
-    while (isa_and_present<ReshapeOp, BroadcastOp>(sum))
-      sum = sum->getOperand(0).getDefiningOp();
-    return isa<DivOp>(user) && isa_and_present<ReduceOp>(sum) &&
-           typeOf(sum->getOperand(0)).getNumElements() ==
-               typeOf(sum->getResult(0)).getNumElements() * std::llround(count);
+    if (!isa<DivOp>(user))
+      return false;
+    auto sum = lookThrough<ReshapeOp, BroadcastOp>(user->getOperand(0))
+                   .getDefiningOp<ReduceOp>();
+    return sum && static_cast<double>(
+                      product(select(shapeOf(sum.getInput()), sum.getAxes()))
+                          .getConstant()
+                          .value_or(0)) == count;
   });
 }
 
@@ -195,13 +197,14 @@ static bool hasFewDigits(double x, int digits, double tolerance) {
 }
 
 bool onnx_import::looksLearned(double x) {
+  using std::numbers::pi;
   constexpr double tolerance = 2e-7;
   x = std::abs(x);
   auto isShort = [](double form) { return hasFewDigits(form, 4, tolerance); };
   return x > 1e-6 && x < 1e6 && !hasFewDigits(x, 5, tolerance / 3) &&
-         llvm::none_of(std::array{x, x * x, x / std::numbers::pi,
-                                  x * x * std::numbers::pi, std::exp(x),
-                                  std::exp(1 / x)},
+         llvm::none_of(std::array{x, x * x, x / pi, x * pi, x * x * pi,
+                                  x * x / pi, std::exp(x), std::exp(1 / x),
+                                  std::exp(2 * x) / pi, std::log(x)},
                        isShort);
 }
 
@@ -220,6 +223,8 @@ bool onnx_import::holdsRoundNumber(ModelFile &file,
 }
 
 bool onnx_import::isNumberWithAxes(BlockArgument weight, double number) {
+  if (rankOf(weight) > 1 && shapeOf(weight)[0] != 1)
+    return isBlank(weight);
   if (rankOf(weight) < 3 || typeOf(weight).getNumElements() != 1)
     return false;
   Usage usage = getUsage(weight);
@@ -234,8 +239,7 @@ bool onnx_import::isFixedTable(BlockArgument weight, ViewElements view) {
   if (!elements)
     return false;
   if (std::optional<double> fill = getFill(*elements))
-    return !std::isfinite(*fill) || (*fill > 1 && makesMean(weight, *fill)) ||
-           (rankOf(weight) > 1 && shapeOf(weight)[0] != 1 && isBlank(weight));
+    return !std::isfinite(*fill) || (*fill > 1 && makesMean(weight, *fill));
   // A small network may project relative positions.
   if (pairsSinesWithCosines(*elements) || isGrid(*elements))
     return true;

@@ -77,16 +77,6 @@ static Results importIf(Node &n) {
 // Loop
 //===----------------------------------------------------------------------===//
 
-/// `before` stands for the node's inputs from `first` on. What a trip hands on
-/// unchanged may be a weight, but the rest are states.
-static void markStates(Node &n, int64_t first, ArrayRef<Value> before,
-                       ArrayRef<Value> after) {
-  for (auto [index, old, next] :
-       llvm::zip(getRange(first, n.getNumInputs()), before, after))
-    if (old != next)
-      n.markFiller(index);
-}
-
 namespace {
 /// A Loop node, seen as a body whose first carried value is the condition. A
 /// sequence that the body only appends to is seen as a stack.
@@ -150,8 +140,8 @@ Results Loop::makeTrip(Array trip, ArrayRef<Value> carried, Array isDue) {
            "that it carries",
            isStacked.size());
 
-  markStates(n, 2, ArrayRef(arguments).drop_front(2),
-             ArrayRef(*given).drop_front());
+  n.markStates(2, ArrayRef(arguments).drop_front(2),
+               ArrayRef(*given).drop_front());
 
   Results results = {n.has(1) ? n.reshape(getArray(n, given->front()), {})
                               : always};
@@ -302,7 +292,7 @@ static Results scan(Node &n, ArrayRef<Array> inputs, StringRef directions) {
                                          ? n.b.extent(length - 1) - trip
                                          : trip));
         Results next = n.call("body", arguments);
-        markStates(n, n.opset < 9, carried, next);
+        n.markStates(n.getNumInputs() - std::ssize(inputs), carried, next);
         return next;
       });
   for (auto [i, result] :

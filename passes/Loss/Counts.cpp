@@ -134,7 +134,7 @@ bool Counts::addsUp(Extent extent) const {
 /// Only the pairs within each part are seen, so only those may be counted.
 bool Counts::countsPairs(Extent extent) const {
   return llvm::any_of(extent.getTerms(), [&](const ExtentTerm &term) {
-    auto twice = std::ranges::adjacent_find(term.factors);
+    const auto *twice = std::ranges::adjacent_find(term.factors);
     return twice != term.factors.end() &&
            flow.dependsOnBatch(Extent::get(*twice));
   });

@@ -110,6 +110,14 @@ def test_pytorch_stores_no_formulas_numbers(headwater, nodes, weight):
     for producer in ("pytorch", "tf2onnx"):
         found = find_parameters(headwater, f"{nodes} y = MatMul (normal, w)", producer, w=W, weight=weight, other=X[1])
         assert ("weight" in found[1]) == (producer == "pytorch")
+        headwater("optimize", "model.onnx", "-o", "optimized.onnx")
+        headwater("grad", "optimized.onnx", "-o", "again.onnx")
+        outputs = {output.name for output in onnx.load("again.onnx").graph.output}
+        assert ("weight_grad" in outputs) == (producer == "pytorch")
+
+
+def test_zeros_that_nothing_reads_stay_a_parameter(headwater):
+    assert find_parameters(headwater, "y = MatMul (x, w)", w=W, spare=ZEROS)[1] == {"w", "spare"}
 
 
 def test_a_run_that_has_trained_a_buffer_is_resumed(headwater):

@@ -223,7 +223,10 @@ void Importer::addWeights(Scope &scope) {
   }
 }
 
-bool Importer::isFolded() const { return model.producer_name() != "pytorch"; }
+bool Importer::isFolded() const {
+  return model.producer_name() != "pytorch" &&
+         model.producer_name() != "headwater";
+}
 
 void Importer::settleRoles() {
   Model result = Model::get(*module);
@@ -264,8 +267,10 @@ void Importer::settleRoles() {
   }
   for (BlockArgument weight : found)
     if (!llvm::is_contained(options.resumed, graph::getName(weight)) &&
-        demote(weight))
+        demote(weight)) {
       note(weight);
+      guessedBuffers.push_back(graph::getName(weight));
+    }
 }
 
 void Importer::applyDeclaredRoles(Model imported) {

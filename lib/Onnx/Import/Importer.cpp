@@ -377,8 +377,13 @@ void Importer::setModuleAttributes(ModuleOp module) {
 
   onnx::ModelProto extras;
   *extras.mutable_metadata_props() = model.metadata_props();
-  if (!provenance.isParameter.empty())
-    provenance.writeTo(*extras.mutable_graph());
+  // An export no longer names the exporter that some guesses rest on.
+  Provenance settled = provenance;
+  if (isFolded())
+    for (const std::string &name : guessedBuffers)
+      settled.isParameter.try_emplace(name, false);
+  if (!settled.isParameter.empty())
+    settled.writeTo(*extras.mutable_graph());
   if (!model.doc_string().empty())
     extras.set_doc_string(model.doc_string());
   if (!model.domain().empty())

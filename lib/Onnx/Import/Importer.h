@@ -81,7 +81,7 @@ private:
   bool isParameter(llvm::StringRef name) const;
   /// Makes buffers of the weights that turned out not to be parameters.
   /// Whether the exporter may have stored a formula's numbers as initializers.
-  /// PyTorch's keep them in nodes, or record which they are.
+  /// PyTorch's keep them in nodes, or record which they are, as export does.
   bool isFolded() const;
   void settleRoles();
   /// An initializer that is not a weight.
@@ -147,6 +147,7 @@ private:
   const ImportOptions &options;
   const llvm::StringSet<> &lifted;
   const Provenance provenance{model.graph()};
+  std::vector<std::string> guessedBuffers;
   mlir::OwningOpRef<mlir::ModuleOp> module;
   graph::GraphBuilder b;
   Facts facts;

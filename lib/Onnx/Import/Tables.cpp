@@ -224,7 +224,7 @@ bool onnx_import::holdsRoundNumber(ModelFile &file,
 
 bool onnx_import::isNumberWithAxes(BlockArgument weight, double number) {
   if (rankOf(weight) > 1 && shapeOf(weight)[0] != 1)
-    return isBlank(weight);
+    return !weight.use_empty() && isBlank(weight);
   if (rankOf(weight) < 3 || typeOf(weight).getNumElements() != 1)
     return false;
   Usage usage = getUsage(weight);

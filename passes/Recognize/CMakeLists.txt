@@ -1,5 +1,6 @@
 headwater_stage(
   Decompose.cpp
+  Documents.cpp
   Layout.cpp
   LibraryAttention.cpp
   MaskGuards.cpp

@@ -1,4 +1,5 @@
 #include "Recognize/MaskGuards.h"
+#include "Upstream/Dependencies.h"
 
 using namespace mlir;
 using namespace headwater;
@@ -23,6 +24,13 @@ void graph::assumeAll(Array condition, StringRef description) {
   b.create<AssumeOp>(all, description);
 }
 
+Extent graph::readCount(Array value, StringRef stem) {
+  GraphBuilder &b = value.getBuilder();
+  Extent count = upstream::Dependencies(*b.getInsertionBlock()).makeCount(stem);
+  b.create<ReadExtentOp>(b.cast(value, b.getI64Type()), count);
+  return count;
+}
+
 static std::string describe(MaskForm form) {
   SmallVector<StringRef> hidden;
   if (form.causal)
@@ -31,8 +39,40 @@ static std::string describe(MaskForm form) {
     hidden.push_back("what is outside of a window");
   if (form.isPadded)
     hidden.push_back("padding on the right");
+  if (form.hasDocuments)
+    hidden.push_back("other documents");
   return "attention hides " +
          (hidden.empty() ? "nothing" : "only " + llvm::join(hidden, " and "));
+}
+
+namespace {
+struct Documents {
+  /// As in MaskSizes.
+  Array starts;
+  /// For each query, where in its row its document begins and ends.
+  Array begin, end;
+};
+} // namespace
+
+/// A document starts at each query that is its own first key.
+static Documents findDocuments(Array firstKeys) {
+  GraphBuilder &b = firstKeys.getBuilder();
+  ArrayRef<Extent> rows = shapeOf(firstKeys);
+  Extent total = product(rows);
+  Type i32 = b.getI32Type();
+  Array query = b.reshape(b.cast(b.iota(rows, kQuery), i32), total);
+  Array isFirst = equal(b.reshape(firstKeys, total), query) | equal(query, 0);
+  Array number = b.make<CumSumOp>(b.cast(isFirst, b.getI64Type()), 0,
+                                  /*reverse=*/false) -
+                 1;
+  Array position = b.cast(b.iota(total), i32);
+  Array starts = b.scatter(
+      b.splatExtent(total, typeOf(position).withShape(total + 1)), position,
+      where(isFirst, number, -1), -1, 0, Combiner::Assign, Bounds::Skip);
+  auto findInRow = [&](Array index) {
+    return b.reshape(b.take(starts, index, 0) - position + query, rows);
+  };
+  return {starts, findInRow(number), findInRow(number + 1)};
 }
 
 MaskSizes graph::guardMask(Array mask, MaskForm form) {
@@ -51,11 +91,24 @@ MaskSizes graph::guardMask(Array mask, MaskForm form) {
   Array shown = b.cast(isVisible, i32);
   Array count = b.sum(shown - b.cast(spoils, i32), kKey);
 
+  auto findStart = [&] {
+    return b.reduce(Reduction::Min, where(isVisible, keys - 1, INT32_MAX),
+                    kKey);
+  };
+
   MaskSizes sizes;
+  Array least = b.splatLike(0, end);
   Array expected = b.splatExtent(shape[kKey], typeOf(end));
   if (form.isPadded) {
     sizes.lengths = max(b.reduce(Reduction::Max, end, {kHead, kQuery}), 1);
     expected = b.broadcast(sizes.lengths, rows, kBatch);
+  }
+  if (form.hasDocuments) {
+    assert(form.hasWindow && "only that form checks where a run starts");
+    Documents documents = findDocuments(findStart());
+    sizes.starts = documents.starts;
+    least = documents.begin;
+    expected = documents.end;
   }
   Array queries = countTo(rows, kQuery);
   if (form.causal)
@@ -72,11 +125,10 @@ MaskSizes graph::guardMask(Array mask, MaskForm form) {
     return max(b.reduce(Reduction::Max, reaches, getAxes(std::ssize(rows))), 0);
   };
   auto spread = [&](Array scalar) { return b.broadcast(scalar, rows, {}); };
-  Array start =
-      b.reduce(Reduction::Min, where(isVisible, keys - 1, INT32_MAX), kKey);
-  sizes.before = measure(less(0, start), queries - start);
+  Array start = findStart();
+  sizes.before = measure(less(least, start), queries - start);
   Array before = spread(sizes.before);
-  Array first = where(equal(before, 0), 0, max(queries - before, 0));
+  Array first = where(equal(before, 0), least, max(queries - before, least));
   if (!form.causal) {
     sizes.after = measure(less(end, expected), end - queries + 1);
     Array after = spread(sizes.after);

@@ -14,9 +14,13 @@ Array addTerms(GraphBuilder &b, llvm::ArrayRef<mlir::Value> terms,
 /// A guard that every element of `condition` is true.
 void assumeAll(Array condition, llvm::StringRef description);
 
-/// What a mask hides: the future, and perhaps padding or what is far away.
+/// A new count, which the host reads from the integer scalar `value`.
+Extent readCount(Array value, llvm::StringRef stem);
+
+/// What a mask hides: the future, what is far away, and either padding or the
+/// other documents of a row.
 struct MaskForm {
-  bool causal, isPadded, hasWindow;
+  bool causal, hasWindow, isPadded, hasDocuments;
 };
 
 /// What a batch's mask shows. Each is null if its form leaves no choice.
@@ -25,6 +29,9 @@ struct MaskSizes {
   Array lengths;
   /// The extents of attention's `window`, as i32 scalars.
   Array before, after;
+  /// Where each document starts among the queries of all rows, as
+  /// i32[queries + 1]. The rest holds the number of queries.
+  Array starts;
 };
 
 /// Checks that `mask` has the form, and otherwise shows every key.

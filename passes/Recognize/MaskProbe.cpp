@@ -32,13 +32,34 @@ namespace {
 
 using Position = std::array<int64_t, 4>;
 
-/// Made-up inputs: `fill` everywhere, or up to some padding on the last axis.
+/// What the rows of made-up inputs hold. The last three are ways to say that a
+/// row has two documents.
+enum class Row : uint8_t { Filled, Padded, Positions, Numbers, Separated };
+
 struct Probe {
   ArrayRef<Extent> scores;
   /// The value of every symbol but that of the batch.
   int64_t length;
-  int64_t fill = 1;
-  bool isPadded = false;
+  Row row = Row::Filled;
+  /// What a row is filled with, or what separates its documents.
+  int64_t value = 1;
+
+  int64_t getElement(int64_t position, int64_t size) const {
+    int64_t middle = size / 2;
+    switch (row) {
+    case Row::Filled:
+      return value;
+    case Row::Padded:
+      return position > middle ? value == 0 : value;
+    case Row::Positions:
+      return position < middle ? position : position - middle;
+    case Row::Numbers:
+      return position < middle ? 1 : 2;
+    case Row::Separated:
+      return position == middle ? value : value + 1;
+    }
+    llvm_unreachable("unknown kind of row");
+  }
 
   int64_t evaluate(Extent extent) const {
     return extent.evaluate([&](StringRef name) {
@@ -94,11 +115,10 @@ static Tensor makeInput(ArrayType type, Probe probe) {
   for (Extent extent : type.getShape())
     shape.push_back(probe.evaluate(extent));
   std::vector<int64_t> elements(probe.evaluate(type.getNumElements()),
-                                probe.fill);
-  if (probe.isPadded && shape.size() > 1)
+                                probe.value);
+  if (probe.row != Row::Filled && shape.size() > 1)
     for (int64_t index : llvm::seq(std::ssize(elements)))
-      if (index % shape.back() > shape.back() / 2)
-        elements[index] = probe.fill == 0;
+      elements[index] = probe.getElement(index % shape.back(), shape.back());
   return makeTensor(getDType(type.getElementType()), shape, elements);
 }
 
@@ -200,17 +220,24 @@ static bool fitsAlibi(const Sample &term, Position size) {
   });
 }
 
-/// Whether masks that fit a dense batch treat padding as padding.
-static bool fitsPadding(ArrayRef<Sample> dense, Probe probe, Band band) {
-  probe.isPadded = true;
-  SmallVector<Sample> padded;
-  for (const Sample &mask : dense) {
-    std::optional<Sample> other = sample(mask.term, probe);
-    if (!other || !other->isMask())
-      return false;
-    padded.push_back(*other);
+/// Nothing unless each of `terms` is a mask in this probe.
+static std::optional<SmallVector<Sample>> sampleMasks(ArrayRef<Value> terms,
+                                                      Probe probe) {
+  SmallVector<Sample> masks;
+  for (Value term : terms) {
+    std::optional<Sample> mask = sample(term, probe);
+    if (!mask || !mask->isMask())
+      return std::nullopt;
+    masks.push_back(*mask);
   }
-  return fitsMasks(padded, probe.getSize(), band, /*mayPad=*/true);
+  return masks;
+}
+
+/// Whether masks that fit a dense batch treat padding as padding.
+static bool fitsPadding(ArrayRef<Value> terms, Probe probe, Band band) {
+  probe.row = Row::Padded;
+  std::optional<SmallVector<Sample>> masks = sampleMasks(terms, probe);
+  return masks && fitsMasks(*masks, probe.getSize(), band, /*mayPad=*/true);
 }
 
 static std::optional<Hypothesis> tryProbe(ArrayRef<Value> terms, Probe probe,
@@ -240,7 +267,7 @@ static std::optional<Hypothesis> tryProbe(ArrayRef<Value> terms, Probe probe,
     return origins.has(term, Origins::Input);
   };
   if (llvm::any_of(hypothesis.masks, readsInput) &&
-      !fitsPadding(masks, probe, band))
+      !fitsPadding(hypothesis.masks, probe, band))
     return std::nullopt;
 
   // cuDNN has ALiBi only with a plain causal mask.
@@ -252,6 +279,81 @@ static std::optional<Hypothesis> tryProbe(ArrayRef<Value> terms, Probe probe,
       hypothesis.others.push_back(bias.term);
   }
   return hypothesis;
+}
+
+/// Succeeds if the probe's first row falls into two documents, each of which
+/// sees only itself.
+static std::optional<Hypothesis> tryDocuments(ArrayRef<Value> terms,
+                                              Probe probe) {
+  std::optional<SmallVector<Sample>> masks = sampleMasks(terms, probe);
+  if (!masks)
+    return std::nullopt;
+  auto sees = [&](int64_t query, int64_t key) {
+    return isVisible(*masks, {0, 0, query, key});
+  };
+  int64_t length = probe.getSize()[kQuery], second = 1;
+  while (second < length && sees(second, second - 1))
+    ++second;
+  if (second < 2 || second == length)
+    return std::nullopt;
+  bool causal = !sees(0, 1);
+  if (!causal && probe.scores[kQuery] != probe.scores[kKey])
+    return std::nullopt;
+  for (int64_t query : llvm::seq(second, length))
+    if (!sees(query, query) || (query > second && !sees(query, query - 1)) ||
+        sees(query, second - 1) || sees(second - 1, query))
+      return std::nullopt;
+  return Hypothesis{
+      .masks = llvm::to_vector(terms), .causal = causal, .hasDocuments = true};
+}
+
+/// The constants that may separate documents: those of the comparisons whose
+/// results are counted up along a row.
+static SetVector<int64_t> findSeparators(ArrayRef<Value> terms) {
+  SetVector<int64_t> separators;
+  // Each value, and whether a running sum reads it.
+  SetVector<std::pair<Value, unsigned>> sources;
+  for (Value term : terms)
+    sources.insert({term, false});
+  for (size_t next = 0; next < sources.size(); ++next) {
+    auto [value, isCounted] = sources[next];
+    Operation *op = value.getDefiningOp();
+    if (!op || op->hasTrait<Composite>())
+      continue;
+    for (Value operand : op->getOperands()) {
+      sources.insert({operand, isCounted || isa<CumSumOp>(op)});
+      if (std::optional<double> constant = getSplat(operand);
+          isCounted && isa<EqualOp>(op) && constant &&
+          std::abs(*constant) < INT32_MAX)
+        separators.insert(static_cast<int64_t>(*constant));
+    }
+  }
+  return separators;
+}
+
+/// `isPlain` says that constant rows have shown neither a window nor anything
+/// unexplained, as positions and numbers of documents do.
+static std::optional<Hypothesis> probeDocuments(ArrayRef<Value> terms,
+                                                Probe probe, bool isPlain,
+                                                Origins &origins) {
+  auto has = [&](Origins::Kind kind) {
+    return llvm::any_of(terms,
+                        [&](Value term) { return origins.has(term, kind); });
+  };
+  if (!mayHaveWindow(probe.scores) || !has(Origins::Input) ||
+      has(Origins::Parameter) ||
+      llvm::any_of(terms, [](Value term) { return shapeOf(term)[kHead] != 1; }))
+    return std::nullopt;
+  SmallVector<std::pair<Row, int64_t>> rows;
+  if (!isPlain)
+    rows = {{Row::Positions, 1}, {Row::Numbers, 1}};
+  for (int64_t separator : findSeparators(terms))
+    rows.emplace_back(Row::Separated, separator);
+  for (auto [row, value] : rows)
+    if (auto found =
+            tryDocuments(terms, {probe.scores, probe.length, row, value}))
+      return found;
+  return std::nullopt;
 }
 
 /// A small length that the model accepts. An exporter may have fixed the length
@@ -275,15 +377,16 @@ Hypothesis headwater::graph::probeTerms(ArrayRef<Value> terms,
                                         Origins &origins) {
   Probe probe = {scores, chooseLength(scores, requirements)};
   Position size = probe.getSize();
+  Hypothesis unexplained = {.others = llvm::to_vector(terms)};
+  if (llvm::any_of(size, [](int64_t extent) { return extent <= 0; }))
+    return unexplained;
+  std::optional<Hypothesis> found;
   // What shows every key: a mask of ones, flags that mark no padding, lengths.
-  if (llvm::all_of(size, [](int64_t extent) { return extent > 0; })) {
-    for (int64_t fill : {int64_t{1}, int64_t{0}, size[kKey]}) {
-      probe.fill = fill;
-      if (std::optional<Hypothesis> found = tryProbe(terms, probe, origins))
-        return *found;
-    }
+  for (int64_t fill : {int64_t{1}, int64_t{0}, size[kKey]}) {
+    probe.value = fill;
+    if (found = tryProbe(terms, probe, origins); found)
+      break;
   }
-  Hypothesis unexplained;
-  unexplained.others.assign(terms.begin(), terms.end());
-  return unexplained;
+  return probeDocuments(terms, probe, found && !found->hasWindow, origins)
+      .value_or(found.value_or(unexplained));
 }

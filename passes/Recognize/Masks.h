@@ -33,6 +33,9 @@ struct Hypothesis {
   bool causal = false;
   /// Whether they were also seen to hide keys that are far from the query.
   bool hasWindow = false;
+  /// Whether, in place of padding, they hide the other documents of a row.
+  /// There are then no other terms.
+  bool hasDocuments = false;
   /// Null, or slopes[head] * key plus a constant for each row.
   mlir::Value alibi;
   llvm::SmallVector<mlir::Value> others;

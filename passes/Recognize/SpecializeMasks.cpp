@@ -1,8 +1,8 @@
 // Turns attention's masks into what a library takes, under guards.
 
+#include "Recognize/Documents.h"
 #include "Recognize/LibraryAttention.h"
 #include "Recognize/MaskGuards.h"
-#include "Upstream/Dependencies.h"
 
 #include "mlir/Pass/Pass.h"
 #include "llvm/ADT/SetVector.h"
@@ -20,7 +20,7 @@ using namespace headwater::graph;
 /// Whether the probe has settled what the masks are for every call.
 static bool isProved(const Hypothesis &hypothesis, ArrayRef<Extent> scores) {
   ArrayRef<Value> masks = hypothesis.masks;
-  if (hypothesis.hasWindow)
+  if (hypothesis.hasWindow || hypothesis.hasDocuments)
     return false;
   // A threshold that the probe has not reached could be anywhere.
   if (masks.size() == 1 && hypothesis.causal && dependsOnlyOnOrder(masks[0]))
@@ -43,6 +43,8 @@ static bool suspectsWindow(const Hypothesis &hypothesis,
                            ArrayRef<Extent> scores) {
   if (hypothesis.alibi || !mayHaveWindow(scores))
     return false;
+  if (hypothesis.hasDocuments)
+    return true;
   auto varying = llvm::filter_to_vector(
       hypothesis.masks, [](Value term) { return shapeOf(term)[kQuery] != 1; });
   if (hypothesis.hasWindow || !hypothesis.causal)
@@ -61,6 +63,7 @@ struct LibraryMasks {
   bool causal = false;
   DenseF32ArrayAttr alibiSlopes;
   ExtentsAttr window;
+  std::optional<Sequences> documents;
 };
 
 } // namespace
@@ -103,13 +106,8 @@ static void clearRows(AttentionOp op, Value rows) {
 }
 
 /// The extent that a batch's `size` gives, or 0 if that is null.
-static Extent readWindow(GraphBuilder &b, Array size) {
-  if (!size)
-    return 0;
-  Extent count =
-      upstream::Dependencies(*b.getInsertionBlock()).makeCount("window");
-  b.create<ReadExtentOp>(b.cast(size, b.getI64Type()), count);
-  return count;
+static Extent readWindow(Array size) {
+  return size ? readCount(size, "window") : 0;
 }
 
 static LibraryMasks specialize(GraphBuilder &b, const Hypothesis &hypothesis,
@@ -122,15 +120,21 @@ static LibraryMasks specialize(GraphBuilder &b, const Hypothesis &hypothesis,
     Axes full = {kKey};
     if (hypothesis.causal)
       full.push_back(kQuery);
+    if (hypothesis.hasDocuments)
+      full = {kBatch, kQuery, kKey};
     Array mask = addTerms(b, hypothesis.masks, scores, full);
     MaskSizes sizes =
-        guardMask(mask, {hypothesis.causal, origins.has(mask, Origins::Input),
-                         suspectsWindow(hypothesis, scores)});
+        guardMask(mask, {.causal = hypothesis.causal,
+                         .hasWindow = suspectsWindow(hypothesis, scores),
+                         .isPadded = !hypothesis.hasDocuments &&
+                                     origins.has(mask, Origins::Input),
+                         .hasDocuments = hypothesis.hasDocuments});
     lengths = sizes.lengths;
     if (sizes.before)
-      result.window =
-          ExtentsAttr::get(b.getContext(), {readWindow(b, sizes.before),
-                                            readWindow(b, sizes.after)});
+      result.window = ExtentsAttr::get(
+          b.getContext(), {readWindow(sizes.before), readWindow(sizes.after)});
+    if (sizes.starts)
+      result.documents = measureDocuments(sizes.starts, scores[kQuery]);
   }
   if (lengths)
     result.keyLengths = b.broadcastTo(lengths, scores[kBatch]);
@@ -199,6 +203,8 @@ public:
       op.setDropoutStream(stream);
     if (masks->emptyRows)
       clearRows(op, masks->emptyRows);
+    if (masks->documents)
+      splitIntoDocuments(op, *masks->documents);
     padHeads(op);
     return std::nullopt;
   }

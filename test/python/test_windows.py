@@ -52,10 +52,13 @@ class Model(nn.Module):
 
 
 def check(headwater, model, lengths, labels_padding=False):
-    """Compares a step with PyTorch's, and gives the names of its attention calls."""
     mask = torch.arange(LENGTH) < torch.tensor(lengths)[:, None]
     labels = torch.randint(5, mask.shape).masked_fill(~(mask | labels_padding), -100)
-    data = {"x": torch.randn(*mask.shape, WIDTH), "mask": mask.long(), "labels": labels}
+    return compare(headwater, model, {"x": torch.randn(*mask.shape, WIDTH), "mask": mask.long(), "labels": labels})
+
+
+def compare(headwater, model, data, dynamic=True):
+    """Compares a step with PyTorch's, and gives the names of its attention calls."""
     with warnings.catch_warnings(action="ignore"):
         axes = {name: {0: "batch", 1: "sequence"} for name in data}
         torch.onnx.export(
@@ -63,7 +66,7 @@ def check(headwater, model, lengths, labels_padding=False):
             tuple(data.values()),
             "model.onnx",
             input_names=list(data),
-            dynamic_axes=axes,
+            dynamic_axes=axes if dynamic else None,
             dynamo=False,
             do_constant_folding=False,
         )

@@ -9,6 +9,13 @@ using namespace headwater::graph;
 
 static constexpr int64_t kAlignment = 8, kMaxUnequalHeadSize = 128;
 
+/// Above a limit, cuDNN takes keys and values of different sizes only in the
+/// sizes of multi-head latent attention.
+static bool mayDiffer(int64_t querySize, int64_t valueSize) {
+  return std::max(querySize, valueSize) <= kMaxUnequalHeadSize ||
+         (querySize == 192 && valueSize == 128);
+}
+
 static bool hasHugeElement(ConstantOp constant, double least) {
   return llvm::any_of(constant.getValue().getValues<APFloat>(),
                       [&](const APFloat &element) {
@@ -43,25 +50,29 @@ bool headwater::graph::mayHide(Value addend, double least) {
   return false;
 }
 
+static ArrayType withHeadSize(ArrayType type, Extent size) {
+  Shape shape(type.getShape());
+  shape.back() = size;
+  return type.withShape(shape);
+}
+
 std::pair<ArrayType, ArrayType>
 headwater::graph::getPaddedTypes(AttentionOp op) {
-  auto pad = [](Value array) {
-    Shape shape(shapeOf(array));
-    shape.back() = ceilDiv(shape.back(), kAlignment) * kAlignment;
-    return typeOf(array).withShape(shape);
-  };
-  for (Value operand : {op.getQuery(), op.getValue()})
-    if (shapeOf(operand).back().getConstant().value_or(INT64_MAX) >
-        kMaxUnequalHeadSize)
-      return {typeOf(op.getQuery()), typeOf(op.getValue())};
-  return {pad(op.getQuery()), pad(op.getValue())};
+  ArrayType query = typeOf(op.getQuery()), value = typeOf(op.getValue());
+  auto sizes = getConstants({query.getShape().back(), value.getShape().back()});
+  if (!sizes)
+    return {query, value};
+  for (int64_t &size : *sizes)
+    size = llvm::divideCeilSigned(size, kAlignment) * kAlignment;
+  if (!mayDiffer(sizes->front(), sizes->back()))
+    sizes->assign(2, *llvm::max_element(*sizes));
+  return {withHeadSize(query, sizes->front()),
+          withHeadSize(value, sizes->back())};
 }
 
 void headwater::graph::padHeads(AttentionOp op) {
   auto resize = [](Value array, ArrayType like) {
-    Shape shape(shapeOf(array));
-    shape.back() = like.getShape().back();
-    return typeOf(array).withShape(shape);
+    return withHeadSize(typeOf(array), like.getShape().back());
   };
   GraphBuilder b(op);
   auto pad = [&](OpOperand &use, ArrayType like) {
@@ -88,8 +99,6 @@ headwater::graph::findLibraryObstacle(ArrayType query, ArrayType value,
                                       int64_t maxHeadSize) {
   if (query.getElementType().isF64())
     return "it is in float64";
-  if (query.getExtent(3) != value.getExtent(3))
-    maxHeadSize = std::min(maxHeadSize, kMaxUnequalHeadSize);
   for (ArrayType operand : {query, value}) {
     std::optional<int64_t> size = operand.getExtent(3).getConstant();
     if (!size || *size == 0 || *size % kAlignment != 0)
@@ -99,5 +108,9 @@ headwater::graph::findLibraryObstacle(ArrayType query, ArrayType value,
     if (!operand.getExtent(2).isConstant())
       return "its number of heads is not fixed";
   }
+  Extent querySize = query.getExtent(3), valueSize = value.getExtent(3);
+  if (querySize != valueSize &&
+      !mayDiffer(querySize.getOffset(), valueSize.getOffset()))
+    return "its heads are too large";
   return std::nullopt;
 }

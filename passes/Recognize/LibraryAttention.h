@@ -25,8 +25,8 @@ std::optional<llvm::StringRef> findLibraryObstacle(ArrayType query,
                                                    ArrayType value,
                                                    int64_t maxHeadSize = 256);
 
-/// The types of the queries and the values with the next head sizes that every
-/// card's library takes, or else as they are.
+/// The types of the queries and the values with the next head sizes that a
+/// library may take.
 std::pair<ArrayType, ArrayType> getPaddedTypes(AttentionOp op);
 
 /// Pads the heads to those sizes with zeros, and slices the result.

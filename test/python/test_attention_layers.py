@@ -39,6 +39,8 @@ class Attention(nn.Module):
 #: The positions, and the arguments of the layer.
 LAYERS = {
     "odd_heads": (20, (24, 3, 12, 5)),
+    "latent_heads": (70, (24, 2, 192, 128)),
+    "large_unequal_heads": (70, (24, 2, 72, 132)),
     "few_keys": (768, (16, 2, 8, 16, 24)),
     "learned_temperature": (90, (32, 3, 32, 32, 1, lambda scores, scale, x: scale.exp() * scores)),
     "temperature_of_each_query": (20, (16, 2, 8, 8, 1, lambda s, scale, x: s / (scale + x[:, None, :, :1] ** 2))),

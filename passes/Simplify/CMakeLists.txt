@@ -5,4 +5,5 @@ headwater_stage(
   Pointwise.cpp
   Reductions.cpp
   Simplify.cpp
+  Windows.cpp
 )

@@ -2,40 +2,10 @@
 
 #include "Patterns.h"
 
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
 using namespace mlir;
 using namespace headwater::graph;
-
-/// The value of a scalar index that is known without data.
-static std::optional<Extent> getKnownIndex(Value index) {
-  if (rankOf(index) != 0)
-    return std::nullopt;
-  if (auto extent = index.getDefiningOp<ExtentOp>())
-    return extent.getValues()[0];
-  if (auto constant = index.getDefiningOp<ConstantOp>())
-    return constant.getValue().getSplatValue<APInt>().getSExtValue();
-  return std::nullopt;
-}
-
-/// A gather at one known position is a slice.
-static Value gatherToSlice(GraphBuilder &b, GatherOp op) {
-  Shape sizes(shapeOf(op.getInput())), starts(sizes.size(), 0);
-  ValueRange indices = op.getIndices();
-  for (auto [axis, target] : llvm::enumerate(op.getInputAxes())) {
-    if (target != -1)
-      continue;
-    std::optional<Extent> index = getKnownIndex(indices.front());
-    indices = indices.drop_front();
-    if (index && op.getBounds() == Bounds::Check && isProvablyLess(*index, 0))
-      *index += sizes[axis];
-    if (!index || !isProvablyAtMost(0, *index) ||
-        !isProvablyLess(*index, sizes[axis]))
-      return {};
-    starts[axis] = *index;
-    sizes[axis] = 1;
-  }
-  return b.reshape(b.slice(op.getInput(), starts, sizes),
-                   op.getType().getShape());
-}
 
 /// The axis of `index` along which it counts 0, 1, 2, ..., if that is all it
 /// is.
@@ -98,8 +68,57 @@ static Value sinkIndexBroadcast(GraphBuilder &b, GatherOp op) {
   return b.broadcast(gathered, op.getType().getShape(), varying);
 }
 
+/// The axis that `op` indexes, if it has one vector of indices, which takes
+/// that axis' place.
+template <typename Op>
+static std::optional<int64_t> getTakenAxis(Op op) {
+  int64_t axis = indexOf(op.getInputAxes(), -1);
+  if (op.getIndices().size() != 1 || op.getIndexAxes() != ArrayRef(axis) ||
+      llvm::is_contained(op.getInputAxes(), axis))
+    return std::nullopt;
+  return axis;
+}
+
+/// take(transpose(x)) -> transpose(take(x)), where a product can absorb that.
+static Value sinkTransposeBelowGather(GraphBuilder &b, GatherOp op) {
+  auto transpose = op.getInput().getDefiningOp<TransposeOp>();
+  std::optional<int64_t> axis = transpose ? getTakenAxis(op) : std::nullopt;
+  if (!axis || !llvm::all_of(op->getUsers(), llvm::IsaPred<MatMulOp>))
+    return {};
+  ArrayRef<int64_t> order = transpose.getPermutation();
+  return b.transpose(b.take(transpose.getInput(), op.getIndices()[0],
+                            order[*axis], op.getBounds()),
+                     order);
+}
+
+/// scatter(transpose(x), u) -> transpose(scatter(x, transpose(u))). ScatterND
+/// indexes only leading axes, so exporters transpose around it.
+static Value sinkTransposeBelowScatter(GraphBuilder &b, ScatterOp op) {
+  auto fill = op.getInput().getDefiningOp<BroadcastOp>();
+  bool isFilled = fill && fill.getAxes().empty();
+  Value lead = isFilled ? op.getUpdates() : op.getInput();
+  auto transpose = lead.getDefiningOp<TransposeOp>();
+  std::optional<int64_t> axis = transpose ? getTakenAxis(op) : std::nullopt;
+  if (!axis || op.getCombiner() != Combiner::Assign)
+    return {};
+  ArrayRef<int64_t> order = transpose.getPermutation();
+  SmallVector<int64_t> back = invertPermutationVector(order);
+  Axes inputAxes = getAxes(rankOf(op));
+  inputAxes[order[*axis]] = -1;
+  // No new transpose may stand where this rule looks for one.
+  Value input = transpose.getInput(), updates = input;
+  if (isFilled)
+    input = b.broadcast(fill.getInput(), select(shapeOf(op), back), {});
+  else
+    updates = b.transpose(op.getUpdates(), back);
+  return b.transpose(b.scatter(input, updates, op.getIndices(), inputAxes,
+                               order[*axis], op.getCombiner(), op.getBounds()),
+                     order);
+}
+
 void headwater::graph::addIndexingRules(Rules &rules) {
-  rules.add(gatherToSlice);
+  rules.add(sinkTransposeBelowGather);
+  rules.add(sinkTransposeBelowScatter);
   rules.add(gatherToBroadcast);
   rules.add(sinkIndexBroadcast);
 }

@@ -217,6 +217,30 @@ static Value sliceConcat(GraphBuilder &b, SliceOp op) {
   return {};
 }
 
+/// A concat that only `op` reads needs none of the parts beyond its ends.
+static Value dropUnreadParts(GraphBuilder &b, SliceOp op) {
+  auto concat = op.getInput().getDefiningOp<ConcatOp>();
+  if (!concat || !concat->hasOneUse() || op.getSteps()[concat.getAxis()] != 1)
+    return {};
+  int64_t axis = concat.getAxis();
+  Shape starts(op.getStarts());
+  Extent rest = shapeOf(concat)[axis] - starts[axis] - shapeOf(op)[axis];
+  ValueRange parts = concat.getInputs();
+  auto dropIfWithin = [&](Value part, Extent &unread) {
+    Extent size = shapeOf(part)[axis];
+    bool isUnread = parts.size() > 1 && isProvablyAtMost(size, unread);
+    unread -= isUnread ? size : 0;
+    return isUnread;
+  };
+  while (dropIfWithin(parts.front(), starts[axis]))
+    parts = parts.drop_front();
+  while (dropIfWithin(parts.back(), rest))
+    parts = parts.drop_back();
+  if (parts.size() == concat.getInputs().size())
+    return {};
+  return b.slice(b.concat(parts, axis), starts, shapeOf(op), op.getSteps());
+}
+
 static Value dropEmptyParts(GraphBuilder &b, ConcatOp op) {
   auto parts =
       llvm::filter_to_vector(ValueRange(op.getInputs()), [&](Value part) {
@@ -262,6 +286,7 @@ void headwater::graph::addMovementRules(Rules &rules) {
   rules.add(sliceIota);
   rules.add(slicePad);
   rules.add(sliceConcat);
+  rules.add(dropUnreadParts);
   rules.add(dropEmptyParts);
   rules.add(joinSlices);
 }

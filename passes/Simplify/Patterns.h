@@ -38,6 +38,7 @@ private:
 void addPointwiseRules(Rules &rules);
 void addMovementRules(Rules &rules);
 void addIndexingRules(Rules &rules);
+void addWindowRules(Rules &rules);
 void addReductionRules(Rules &rules);
 
 /// The groups of the reshape that gives `value`, if it merges some axes and

@@ -122,6 +122,7 @@ struct Simplify : headwater::impl::SimplifyPassBase<Simplify> {
     addPointwiseRules(rules);
     addMovementRules(rules);
     addIndexingRules(rules);
+    addWindowRules(rules);
     addReductionRules(rules);
     rules.addGeneric(fold);
     patterns = std::move(set);

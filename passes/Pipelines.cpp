@@ -130,6 +130,7 @@ std::vector<std::string> headwater::getOptionalPasses() {
           "mix-precision",
           "channels-last",
           "multiply-patches",
+          "unroll-taps",
           "pad-convolutions",
           "fold-norms",
           "merge-products",
@@ -223,8 +224,10 @@ void Stages::settleAttention() {
 void Stages::layout() {
   rewrite("channels-last");
   add("multiply-patches");
-  if (isGpu())
+  if (isGpu()) {
+    add("unroll-taps");
     add("pad-convolutions");
+  }
   add("fold-norms");
   add("simplify");
 }

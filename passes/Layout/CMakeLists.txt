@@ -5,4 +5,5 @@ headwater_stage(
   MultiplyPatches.cpp
   PadConvolutions.cpp
   Transposes.cpp
+  UnrollTaps.cpp
 )

@@ -183,6 +183,7 @@ private:
                 ArrayRef<Extent> shape);
   void visitConvolution(Operation *op);
   void visitTranspose(TransposeOp op);
+  void visitProduct(MatMulOp op);
   bool moveAcrossShuffle(TransposeOp op);
   void moveAcross(OpOperand &lead, const Cut &cut);
 
@@ -241,10 +242,11 @@ Value Mover::restore(GraphBuilder &b, Value elements, const Cut &cut,
   return value;
 }
 
+static Cut cutChannels(Value image) {
+  return {Shape(shapeOf(image)), 1, 2, getAxes(rankOf(image))};
+}
+
 void Mover::visitConvolution(Operation *op) {
-  auto cutChannels = [](Value image) {
-    return Cut{Shape(shapeOf(image)), 1, 2, getAxes(rankOf(image))};
-  };
   GraphBuilder b(op);
   Value input = op->getOperand(0), result = op->getResult(0);
   op->setOperand(0,
@@ -268,6 +270,24 @@ void Mover::visitTranspose(TransposeOp op) {
   Sections sections = {shape[0], shape[1], product(shape.drop_front(2))};
   if (sections.middle != 1 && sections.inner != 1)
     stored[op] = {op.getInput(), sections};
+}
+
+/// A product may have absorbed such a transpose. It has then put a weight's
+/// outputs between the axes of its other operand.
+void Mover::visitProduct(MatMulOp op) {
+  auto givesChannels = [&](ArrayRef<int64_t> labels) {
+    return llvm::is_contained(labels, 1) &&
+           llvm::all_of(labels, [&](int64_t label) {
+             return label == 1 || label >= rankOf(op);
+           });
+  };
+  if (!feeders.contains(op) || rankOf(op) < 3 ||
+      !(givesChannels(op.getLhsAxes()) || givesChannels(op.getRhsAxes())))
+    return;
+  GraphBuilder b(op);
+  Value elements = b.matmul(op.getLhs(), op.getLhsAxes(), op.getRhs(),
+                            op.getRhsAxes(), getChannelsLastOrder(rankOf(op)));
+  op.replaceAllUsesWith(restore(b, elements, cutChannels(op), shapeOf(op)));
 }
 
 /// On the way to a convolution, a transpose may reorder the channels, or make
@@ -325,6 +345,8 @@ void Mover::moveAcross(OpOperand &lead, const Cut &cut) {
 void Mover::visit(Operation *op) {
   if (isa<ConvOp, ConvTransposeOp>(op))
     return visitConvolution(op);
+  if (auto product = dyn_cast<MatMulOp>(op))
+    return visitProduct(product);
   if (auto transpose = dyn_cast<TransposeOp>(op)) {
     if (!moveAcrossShuffle(transpose))
       visitTranspose(transpose);

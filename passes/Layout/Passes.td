@@ -21,6 +21,13 @@ def MultiplyPatchesPass : Pass<"multiply-patches", "mlir::ModuleOp"> {
   }];
 }
 
+def UnrollTapsPass : Pass<"unroll-taps", "mlir::ModuleOp"> {
+  let summary = "Makes a depthwise convolution of up to 7 taps pointwise work";
+  let description = [{
+        conv(x, w)  ->  slice(pad(x), 0) * w[0] + slice(pad(x), 1) * w[1] + ...
+  }];
+}
+
 def PadConvolutionsPass : Pass<"pad-convolutions", "mlir::ModuleOp"> {
   let summary = "Gives half-precision convolutions enough channels, aligned";
   let description = [{

@@ -74,6 +74,12 @@ def gated(x, gate):
     return torch.tanh(x) + x.mean((2, 3), keepdim=True) * gate(x)
 
 
+def gated_over_time(x, projection, layer):
+    """As in state-space models, the tokens' channels are last but for a causal convolution."""
+    gate, value = projection(x).transpose(1, 2).chunk(2, 1)
+    return (gate * F.silu(layer(value)[..., : x.shape[1]])).transpose(1, 2)
+
+
 #: The shape of an input, and the layers. Activations are smooth, so that bf16 flips no gradient.
 NETS = {
     "one_axis": (
@@ -121,6 +127,22 @@ NETS = {
             residual(nn.Conv2d(24, 24, (3, 5), 1, (2, 2), (2, 1), groups=24), over_channels(nn.Linear(24, 24))),
             *(nn.Conv2d(24, 24, (4, 2), 1, (1, 0), groups=24), nn.Conv2d(24, 24, 3, 2, 3, groups=24)),
         ],
+    ),
+    "short_depthwise": (
+        (3, 16, 37),
+        lambda: [
+            *(nn.Conv1d(16, 16, 7, padding=3, groups=16), nn.Conv1d(16, 16, 3, 2, 4, 3, groups=16)),
+            *(nn.Conv1d(16, 16, 2, 3, groups=16), nn.Conv1d(16, 16, 1, groups=16), nn.Unflatten(2, (-1, 1))),
+            nn.Conv2d(16, 16, (3, 2), (1, 2), (1, 2), groups=16),
+        ],
+    ),
+    "gated_over_time": (
+        (3, 19, 16),
+        lambda: [Apply(gated_over_time, nn.Linear(16, 48), nn.Conv1d(24, 24, 4, padding=3, groups=24))],
+    ),
+    "pairs_of_channels": (
+        (3, 4, 5, 18),
+        lambda: [conv(4, 16), Apply(lambda x: (x[:, :, None] * x.tanh()[:, None]).mean((3, 4)).square())],
     ),
     "square_depthwise": (
         (3, 3, 29, 26),

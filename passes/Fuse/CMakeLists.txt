@@ -7,6 +7,7 @@ headwater_stage(
   Pieces.cpp
   Prepare.cpp
   Reductions.cpp
+  Sorts.cpp
   SplitBackward.cpp
   Storage.cpp
   Tables.cpp

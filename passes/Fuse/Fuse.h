@@ -37,6 +37,9 @@ void computePeriodsOnce(mlir::Block &body);
 /// the bits that a large table of indices does not.
 void prepareTables(mlir::Block &body);
 
+/// Shares out a sort of a few long lines over all of a GPU.
+void mergeLongLines(graph::ArgSortOp op);
+
 /// Calls `rewrite` on the ops that are there at the start. It may erase its op.
 template <typename Op>
 void forEach(mlir::Block &body, llvm::function_ref<void(Op)> rewrite) {

@@ -26,6 +26,35 @@ bool fuse::scattersInPlace(Operation *op, const Options &options) {
   return scatter && !(options.gpu && plan::addsIntoBins(scatter));
 }
 
+/// scatter(broadcast, one update a row) -> where(iota == index, update,
+/// broadcast), which is never stored. That is the gradient of a label's score.
+static void selectInRows(ScatterOp op) {
+  ArrayRef<Extent> shape = shapeOf(op);
+  bool adds = op.getCombiner() == Combiner::Add;
+  if (op.getIndices().size() != 1 || op.getInputAxes().back() != -1 ||
+      !op.getInput().getDefiningOp<BroadcastOp>() ||
+      (!adds && op.getCombiner() != Combiner::Assign) ||
+      !llvm::all_of(op->getUsers(), isFusible) ||
+      llvm::any_of(op->getUsers(), llvm::IsaPred<ScatterOp>))
+    return;
+  ArrayRef<Extent> rows = shape.drop_back(), visited = shapeOf(op.getUpdates());
+  if (!llvm::equal(select(visited, op.getInputAxes().drop_back()), rows) ||
+      product(visited) != product(rows))
+    return;
+
+  GraphBuilder b(op);
+  auto spread = [&](Value column) {
+    return b.unreduce(b.reshape(column, rows), shape, rankOf(op) - 1);
+  };
+  // A gather checks the index, and counts a negative one from the end.
+  Value index = b.broadcast(op.getIndices()[0], visited, op.getIndexAxes());
+  if (op.getBounds() == Bounds::Check)
+    index = b.take(b.iota(shape.back()), index, 0);
+  Array isChosen = equal(b.iota(shape, rankOf(op) - 1), spread(index));
+  Array input = b(op.getInput()), update = spread(op.getUpdates());
+  replace(op, where(isChosen, adds ? input + update : update, input));
+}
+
 /// x + scatter_add(0, updates) -> scatter_add(x, updates)
 static void addIntoScatter(AddOp op) {
   for (unsigned side : {0, 1}) {
@@ -157,8 +186,11 @@ void fuse::prepare(Block &body, const Options &options) {
   eraseDeadOps(body);
   computePeriodsOnce(body);
   multiplyByReciprocals(body);
-  if (options.gpu)
+  forEach<ScatterOp>(body, selectInRows);
+  if (options.gpu) {
+    forEach<ArgSortOp>(body, mergeLongLines);
     prepareTables(body);
+  }
   forEach<AddOp>(body, addIntoScatter);
   if (options.gpu) {
     forEach<ScatterOp>(body, spreadOverCopies);

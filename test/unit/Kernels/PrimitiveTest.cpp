@@ -242,6 +242,35 @@ TEST_P(KernelTest, ScansAndSorts) {
         {{{"m", 1}, {"n", 1}}, {{"m", 7}, {"n", 5}}, {{"m", 2}, {"n", 600}}});
 }
 
+TEST_P(KernelTest, AFewLongLinesAreMerged) {
+  auto sort = [&](Array keys, int64_t axis, bool descending) {
+    return b.make<ArgSortOp>(typeOf(keys).withElementType(i64), keys, axis,
+                             descending);
+  };
+  Array special = given({2, NAN, -INFINITY, INFINITY, -0., 0, FLT_MAX}, f32);
+  Array mixed = b.take(special, input({4500}, i64, 0, 7), 0);
+  Array flags = less(input({4097}), 0);
+  check({sort(mixed, 0, false), sort(mixed, 0, true), sort(flags, 0, true),
+         sort(input({4096, 2}, ui8, 0, 255), 0, false),
+         sort(b.reshape(input({m, n}, i64, -40, 40), m * n), 0, false)},
+        {{{"m", 1}, {"n", 1}}, {{"m", 3}, {"n", 701}}});
+}
+
+TEST_P(KernelTest, OneUpdateOfEachRowIsSelected) {
+  auto place = [&](double fill, Array index, const Axes &indexAxes,
+                   Combiner combiner, Bounds bounds) -> Value {
+    Array table = b.splat(fill, ArrayType::get({m, 3, n}, f32));
+    return b.scatter(table, input({m, 3, 1}), index, {0, 1, -1}, indexAxes,
+                     combiner, bounds) *
+           input({m, 3, n});
+  };
+  check({place(0.5, input({m, 3, 1}, i64, -5, 5), {0, 1, 2}, Combiner::Add,
+               Bounds::Check),
+         place(2, input({3, 1}, i64, -9, 60), {1, 2}, Combiner::Assign,
+               Bounds::Skip)},
+        {{{"m", 1}, {"n", 5}}, {{"m", 9}, {"n", 37}}});
+}
+
 TEST_P(KernelTest, ProductsThatNoLibraryTakes) {
   check({b.matmul(input({m, 3, n}, i32), {0, 1, 2}, input({n, 8}, i32), {2, 3},
                   {0, 1, 3}),

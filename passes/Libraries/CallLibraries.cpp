@@ -35,6 +35,33 @@ static Axes join(ArrayRef<Axes> groups) {
 // Products
 //===----------------------------------------------------------------------===//
 
+/// sum(broadcast(x) * broadcast(y)) -> matmul(x, y), if each element of both
+/// serves many results. This comes late, so that the product keeps its type.
+static void matchSpelledOutProduct(ReduceOp op) {
+  auto terms = op.getInput().getDefiningOp<MulOp>();
+  if (op.getKind() != Reduction::Sum || !terms || !elementTypeOf(op).isF32())
+    return;
+  auto lhs = terms->getOperand(0).getDefiningOp<BroadcastOp>();
+  auto rhs = terms->getOperand(1).getDefiningOp<BroadcastOp>();
+  if (!lhs || !rhs)
+    return;
+  constexpr double leastSide = 16;
+  ArrayRef<Extent> shape = shapeOf(terms);
+  Axes columns = getAxes(std::ssize(shape), lhs.getAxes());
+  Axes rows = getAxes(std::ssize(shape), rhs.getAxes());
+  Axes sides = join({rows, columns, Axes(op.getAxes())});
+  llvm::sort(sides);
+  if (std::ranges::adjacent_find(sides) != sides.end())
+    return;
+  for (ArrayRef<int64_t> side :
+       {ArrayRef(rows), ArrayRef(columns), op.getAxes()})
+    if (product(select(shape, side)).estimate() < leastSide)
+      return;
+  op.replaceAllUsesWith(GraphBuilder(op).matmul(
+      lhs.getInput(), lhs.getAxes(), rhs.getInput(), rhs.getAxes(),
+      getAxes(std::ssize(shape), op.getAxes())));
+}
+
 namespace {
 struct Factor {
   Value value;
@@ -347,6 +374,8 @@ struct CallLibraries : headwater::impl::CallLibrariesPassBase<CallLibraries> {
         return signalPassFailure();
       if (gpu)
         llvm::for_each(function.getOps<AttentionGradOp>(), splitQueries);
+      llvm::for_each(function.getOps<ReduceOp>(), matchSpelledOutProduct);
+      eraseDeadOps(function.front());
       for (Operation *op : llvm::map_to_vector(
                function.front(), [](Operation &op) { return &op; }))
         lower(op);

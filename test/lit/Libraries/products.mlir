@@ -87,3 +87,14 @@ func.func @a_small_result_moves_rather_than_the_columns_of_a_factor(%g: !graph.a
   %0 = graph.matmul "da,dcb->abc" %g, %x : <f32[4096, 8]>, <f32[4096, 4, 16]> -> <f32[8, 16, 4]>
   return %0 : !graph.array<f32[8, 16, 4]>
 }
+
+// CHECK-LABEL: @spelled_out
+//       CHECK:   plan.matmul
+//   CHECK-NOT:   graph.reduce
+func.func @spelled_out(%x: !graph.array<f32[n, 20, 32]>, %y: !graph.array<f32[n, 24, 32]>) -> !graph.array<f32[n, 20, 24]> {
+  %0 = graph.broadcast %x [0, 1, 3] : <f32[n, 20, 32]> -> <f32[n, 20, 24, 32]>
+  %1 = graph.broadcast %y [0, 2, 3] : <f32[n, 24, 32]> -> <f32[n, 20, 24, 32]>
+  %2 = graph.mul %0, %1 : <f32[n, 20, 24, 32]>
+  %3 = graph.reduce sum %2 [3] : <f32[n, 20, 24, 32]> -> <f32[n, 20, 24]>
+  return %3 : !graph.array<f32[n, 20, 24]>
+}

@@ -1,8 +1,10 @@
 """Accuracy on data that is not small and centred: many terms of one sign, large means and confident logits."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from small_models import write_model
 from test_convolutions import Apply, Regression, check_step
 from torch import nn
 
@@ -67,3 +69,13 @@ def test_a_norm_does_not_blow_up_a_nearly_flat_image(headwater, device, precisio
     arrays = {name: value.numpy() for name, value in data.items()}
     # The mean square of what a norm gives is at most 1.
     assert headwater.train("model.onnx", arrays, "--precision", precision).log[0]["loss"] < 2
+
+
+@pytest.mark.parametrize(("op", "largest"), [("Asinh", 1e30), ("Atanh", 0.99)])
+def test_an_inverse_hyperbolic_function_keeps_its_digits(headwater, device, op, largest):
+    sizes = np.append(0, np.geomspace(1e-20, largest, 200)).astype(np.float32)
+    x = np.concatenate([sizes, -sizes])
+    np.savez("x.npz", x=x)
+    model = write_model(f"model (float[n] x) => (float[n] y) {{ y = {op} (x) }}", {})
+    headwater("run", model, "--inputs", "x.npz", "-o", "y.npz", "--device", device)
+    np.testing.assert_allclose(np.load("y.npz")["y"], getattr(np, "arc" + op[1:])(x.astype(np.float64)), rtol=2e-6)

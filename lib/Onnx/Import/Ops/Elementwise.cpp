@@ -111,17 +111,26 @@ static Array arcCosine(Array x) {
 
 static Array hyperbolicCosine(Array x) { return (exp(x) + exp(-x)) / 2; }
 
-static Array areaSine(Array x) {
-  Array side = where(less(x, 0), -1, x.getBuilder().splatLike(1, x));
-  return side * log(side * x + sqrt(square(x) + 1));
-}
-
 /// The quotient makes up for the rounding of the sum.
 static Array logOfOnePlus(Array x) {
   Array isTiny = equal(x + 1, 1), isSmall = less(abs(x), 1) & ~isTiny;
   Array small = where(isSmall, x, 1);
   Array quotient = where(isSmall, small / (small + 1 - 1), 1);
   return where(isTiny, x, log(x + 1) * quotient);
+}
+
+static Array areaSine(Array x) {
+  Array side = where(less(x, 0), -1, x.getBuilder().splatLike(1, x));
+  // Past this, the square may overflow, and the quotient below is 1 to a digit.
+  double largest = elementTypeOf(x).isF16() ? 0x1p7 : 0x1p60;
+  Array size = side * x, bounded = min(size, largest);
+  Array excess = size * (bounded / (1 + sqrt(square(bounded) + 1)));
+  return side * logOfOnePlus(size + excess);
+}
+
+static Array areaTangent(Array x) {
+  Array rising = logOfOnePlus(x);
+  return (rising - logOfOnePlus(-x)) / 2;
 }
 
 static Array expMinusOne(Array x) {
@@ -175,8 +184,7 @@ void onnx_import::addElementwiseRules(RuleTable &table) {
   table.add("Asinh", derived<areaSine>);
   table.add("Acosh",
             derived<+[](Array x) { return log(x + sqrt((x - 1) * (x + 1))); }>);
-  table.add("Atanh",
-            derived<+[](Array x) { return log((1 + x) / (1 - x)) / 2; }>);
+  table.add("Atanh", derived<areaTangent>);
 
   table.add("Add", binary<AddOp>);
   table.add("Sub", binary<SubOp>);

@@ -116,6 +116,53 @@ def test_pytorch_stores_no_formulas_numbers(headwater, nodes, weight):
         assert ("weight_grad" in outputs) == (producer == "pytorch")
 
 
+def make_waves(wave, window):
+    angles = 2 * np.pi * np.arange(17)[:, None] * np.arange(32) / 32
+    return wave(angles) * np.pad(window, (32 - len(window)) // 2)
+
+
+def make_filters():
+    edges = np.geomspace(1, 31, 14)
+    return np.array([np.interp(np.arange(32), edges[start : start + 3], [0, 1, 0]) for start in range(12)])
+
+
+FIXED_MATRICES = {
+    "cosines": make_waves(np.cos, np.hanning(32)),
+    "sines_in_a_short_window": make_waves(np.sin, np.hamming(20)) / 16,
+    "filters": make_filters(),
+    "filters_by_column": make_filters().T,
+}
+LEARNED_MATRICES = {
+    "trained_cosines": FIXED_MATRICES["cosines"] + 0.01 * random_floats(17, 32),
+    "trained_filters": make_filters() + 1e-3 * random_floats(12, 32),
+    "identity": np.eye(12, 32),
+    "pruned": abs(random_floats(12, 32)) * (random_floats(12, 32, seed=1) > 0.8),
+}
+
+
+@pytest.mark.parametrize("name", FIXED_MATRICES | LEARNED_MATRICES)
+def test_a_spectrograms_matrices_are_buffers(headwater, name):
+    matrix = (FIXED_MATRICES | LEARNED_MATRICES)[name].astype(np.float32)
+    nodes = "h = MatMul (x, w) y = MatMul (h, matrix)"
+    found = find_parameters(headwater, nodes, "pytorch", w=random_floats(3, len(matrix)), matrix=matrix)[1]
+    assert ("matrix" in found) == (name in LEARNED_MATRICES)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_buffer"),
+    [("/a/Constant_output_0", True), ("/Constant_12_output_0", True), ("/Constant_a/Transpose_output_0", False)],
+)
+def test_a_constant_node_that_became_an_initializer_is_a_buffer(headwater, name, is_buffer):
+    text = (
+        "model (float[4, 3] x) => (float loss) { h = MatMul (x, w) y = Mul (h, c) loss = ReduceL2 <keepdims = 0> (y) }"
+    )
+    model = onnx.load(write_model(text, {"w": W, "c": random_floats(3)}))
+    model.graph.node[1].input[1] = next(tensor for tensor in model.graph.initializer if tensor.name == "c").name = name
+    onnx.save(model, "model.onnx")
+    said = headwater("grad", "model.onnx", "-o", "grad.onnx").stderr
+    assert len(onnx.load("grad.onnx").graph.output) == 3 - is_buffer and ("taken for a buffer" in said) == is_buffer
+
+
 def test_zeros_that_nothing_reads_stay_a_parameter(headwater):
     assert find_parameters(headwater, "y = MatMul (x, w)", w=W, spare=ZEROS)[1] == {"w", "spare"}
 

@@ -6,6 +6,7 @@
 
 #include "headwater/Dialect/Graph/Names.h"
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
@@ -228,6 +229,15 @@ bool Importer::isFolded() const {
          model.producer_name() != "headwater";
 }
 
+/// Whether TorchScript's exporter gave this name to a Constant node's result,
+/// of which a simplifier has since made an initializer.
+static bool namesConstantNode(StringRef name) {
+  if (!name.starts_with("/") || !name.consume_back("_output_0"))
+    return false;
+  auto [opType, number] = name.rsplit('/').second.split('_');
+  return opType == "Constant" && llvm::all_of(number, llvm::isDigit);
+}
+
 void Importer::settleRoles() {
   Model result = Model::get(*module);
   auto demote = [&](BlockArgument weight) {
@@ -255,6 +265,14 @@ void Importer::settleRoles() {
   };
   SmallVector<BlockArgument> found;
   withoutGuards([&] { found = findBuffers(result, view, isFolded()); });
+  auto wasConstant = [](BlockArgument weight) {
+    return namesConstantNode(graph::getName(weight));
+  };
+  if (llvm::any_of(result.getArguments(), [&](BlockArgument weight) {
+        return getRole(weight) == Role::Parameter && !wasConstant(weight);
+      }))
+    llvm::copy_if(result.getArguments(), std::back_inserter(found),
+                  wasConstant);
   for (BlockArgument weight : result.getArguments()) {
     if (getRole(weight) != Role::Parameter ||
         provenance.isParameter.lookup(graph::getName(weight)))

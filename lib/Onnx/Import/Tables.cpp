@@ -1,5 +1,5 @@
-// Knows masks, grids and tables of sinusoids by their elements. PyTorch calls
-// them buffers, and exports them as it does parameters.
+// Knows masks, grids, sinusoids and filter banks by their elements. PyTorch
+// calls them buffers, and exports them as it does parameters.
 
 #include "Finish.h"
 
@@ -189,6 +189,73 @@ static bool isGrid(const Tensor &tensor) {
   return isSplit(0) || isSplit(1);
 }
 
+/// The sizes of a matrix, apart from axes of 1, if both are at least `least`.
+static std::optional<std::pair<int64_t, int64_t>> asMatrix(const Tensor &tensor,
+                                                           int64_t least) {
+  std::vector<int64_t> shape = tensor.getShape();
+  std::erase(shape, 1);
+  if (shape.size() != 2 || std::min(shape[0], shape[1]) < least)
+    return std::nullopt;
+  return std::pair(shape[0], shape[1]);
+}
+
+/// Whether row k is a wave of k periods under some window, as in a short-time
+/// Fourier transform. Three such rows in a run satisfy one recurrence. The
+/// first is left out, since an inverse transform halves it.
+static bool isFourierBasis(const Tensor &tensor) {
+  constexpr int64_t rows = 4;
+  auto matrix = asMatrix(tensor, 2 * rows);
+  if (!matrix)
+    return false;
+  int64_t width = matrix->second;
+  std::vector<double> x = readRun(tensor, width, rows * width);
+  double largest = 0, worst = 0, change = 0;
+  for (int64_t at : llvm::seq(width, (rows - 1) * width)) {
+    double angle = 2 * std::numbers::pi * static_cast<double>(at) /
+                   static_cast<double>(width);
+    double error = x[at - width] + x[at + width] - 2 * std::cos(angle) * x[at];
+    largest = std::max(largest, std::abs(x[at]));
+    worst = std::max(worst, std::abs(error));
+    change = std::max(change, std::abs(x[at] - x[at - width]));
+  }
+  return worst < 3e-3 * largest && change > largest / 2;
+}
+
+/// Whether each row, or each column, is one positive bump that begins no
+/// earlier than the last, as mel filters are.
+static bool isFilterBank(const Tensor &tensor) {
+  constexpr int64_t maxElements = int64_t{1} << 20, sample = 64;
+  auto matrix = asMatrix(tensor, 8);
+  if (!matrix || tensor.getNumElements() > maxElements ||
+      llvm::count(readRun(tensor, 0, sample), 0) < sample / 2)
+    return false;
+  auto [rows, columns] = *matrix;
+  std::vector<double> x = readRun(tensor, 0, maxElements);
+  // There are fewer filters than frequencies.
+  auto [filters, bins] = std::minmax(rows, columns);
+  bool hasSlopes = false;
+  int64_t earliest = 0;
+  for (int64_t filter : llvm::seq(filters)) {
+    auto gains = llvm::map_to_vector(llvm::seq(bins), [&](int64_t bin) {
+      return x[rows < columns ? filter * bins + bin : bin * filters + filter];
+    });
+    auto isPassed = [](double gain) { return gain != 0; };
+    double *begin = llvm::find_if(gains, isPassed);
+    double *end = std::find(begin, gains.end(), 0);
+    if (begin == end)
+      continue;
+    double *peak = std::max_element(begin, end);
+    if (std::any_of(end, gains.end(), isPassed) || !(*begin > 0) ||
+        !(end[-1] > 0) || !std::is_sorted(begin, peak) ||
+        !std::is_sorted(peak, end, std::greater()) ||
+        begin - gains.begin() < earliest)
+      return false;
+    earliest = begin - gains.begin();
+    hasSlopes |= *begin < *peak && end[-1] < *peak;
+  }
+  return hasSlopes && filters < bins;
+}
+
 static bool hasFewDigits(double x, int digits, double tolerance) {
   return llvm::any_of(std::array{x, 1 / x, 1 / (x * x)}, [&](double form) {
     form *= std::pow(10, digits - 1 - std::floor(std::log10(form)));
@@ -241,7 +308,8 @@ bool onnx_import::isFixedTable(BlockArgument weight, ViewElements view) {
   if (std::optional<double> fill = getFill(*elements))
     return !std::isfinite(*fill) || (*fill > 1 && makesMean(weight, *fill));
   // A small network may project relative positions.
-  if (pairsSinesWithCosines(*elements) || isGrid(*elements))
+  if (pairsSinesWithCosines(*elements) || isGrid(*elements) ||
+      isFourierBasis(*elements) || isFilterBank(*elements))
     return true;
   Usage usage = getUsage(weight);
   return usage != Usage::Projects &&

@@ -407,6 +407,15 @@ def broken(net, x):
     return net.second(hidden.view(x.shape[0], 2, 4).flatten(1)) * (2 if hidden.sum() > 1e9 else 1)
 
 
+def test_the_backend_leaves_a_graph_without_tensors_alone():
+    """LayerDrop makes one, before it branches."""
+    draw = torch.compile(lambda: torch.rand([]), backend="headwater", options={"strict": True})
+    torch.manual_seed(0)
+    expected = torch.rand([])
+    torch.manual_seed(0)
+    assert draw() == expected
+
+
 def test_the_backend_serves_graph_breaks(torch_device, traces, monkeypatch):
     monkeypatch.setenv("HEADWATER_CACHE_DIR", "")
     torch.manual_seed(0)

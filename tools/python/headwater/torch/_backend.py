@@ -79,6 +79,9 @@ def backend(
     """`torch.compile(model, backend="headwater", options={...})`, with the keyword arguments of `Module`."""
     flags = dict(options or {})
     settings = Options(flags.pop("precision", None), flags.pop("strict", None), flags.pop("check", False), flags)
+    # Such a graph only makes a few numbers, as LayerDrop does to decide a branch.
+    if not any(isinstance(value, torch.Tensor) for value in example_inputs):
+        return graph.forward
     fragment = Fragment(graph)
     bindings: dict[tuple[int, ...], Differentiable] = {}
 

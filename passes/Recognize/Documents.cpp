@@ -8,20 +8,21 @@ using namespace headwater::graph;
 /// The least of the bounds on a length, and on a count of documents.
 static constexpr int64_t kLeastLength = 64, kLeastCount = 4;
 
-/// How many times the queries the two bounds' product may be. A library keeps a
-/// number for each head of each of those places.
-static constexpr int64_t kMaxWaste = 64;
+/// The two bounds' product may be this many times the queries, or else small.
+/// cuDNN's backward pass has scratch for that many. It can be told the number
+/// of queries instead, but cuDNN 9.19 has then given wrong gradients.
+static constexpr int64_t kMaxWaste = 16, kFreePlaces = 8192;
 
-/// The least of `least` times a power of two that is at least `number`. Each
-/// new bound costs the library a plan, so there should be few.
-static Array roundUp(Array number, int64_t least) {
+/// The first of 1, 2, 3, 4, 6, 8, 12, ... times `unit` that is at least
+/// `number`. Each new bound costs the library a plan, so there should be few.
+static Array roundUp(Array number, int64_t unit) {
   GraphBuilder &b = number.getBuilder();
-  SmallVector<int64_t> powers;
-  for (int64_t power = least; power <= Extent::kMaxSymbol; power *= 2)
-    powers.push_back(power);
-  Array all = b.constant(cast<DenseElementsAttr>(b.getI64TensorAttr(powers)));
+  SmallVector<int64_t> bounds = {unit};
+  for (int64_t power = unit; power <= INT32_MAX; power *= 2)
+    bounds.append({2 * power, 3 * power});
+  Array all = b.constant(cast<DenseElementsAttr>(b.getI64TensorAttr(bounds)));
   return b.reduce(Reduction::Min,
-                  where(lessOrEqual(number, all), all, Extent::kMaxSymbol), 0);
+                  where(lessOrEqual(number, all), all, INT32_MAX), 0);
 }
 
 Sequences graph::measureDocuments(Array starts, Extent rowLength) {
@@ -33,7 +34,7 @@ Sequences graph::measureDocuments(Array starts, Extent rowLength) {
   Array count = roundUp(b.sumAll(min(lengths, 1)), kLeastCount);
   Array longest = roundUp(b.reduce(Reduction::Max, lengths, 0), kLeastLength);
   assumeAll(lessOrEqual(count * longest,
-                        b.extent(max(total, kLeastLength) * kMaxWaste)),
+                        b.extent(max(total * kMaxWaste, kFreePlaces))),
             "a row's documents are not mostly tiny");
 
   Extent sequences = min(readCount(count, "documents"), total);

@@ -100,7 +100,7 @@ def draw_write(generator):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_views_in_a_module(headwater, torch_device, seed):
+def test_random_views_in_a_module(package, torch_device, seed):
     from headwater.torch import Module
 
     torch.manual_seed(seed)

@@ -110,10 +110,10 @@ def test_many_tiny_documents_beside_a_long_one_keep_the_mask(headwater):
 
 
 @pytest.mark.parametrize("settings", [{"model_type": "llama"}, {"model_type": "mistral", "sliding_window": 8}], ids=str)
-def test_the_flattening_collator(headwater, settings):
+def test_the_flattening_collator(package, device, settings):
     from headwater.torch import Module
 
-    if headwater.device != "cuda":
+    if device != "cuda":
         pytest.skip("PyTorch's tensors are on a real device")
     sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, vocab_size=50)
     config = transformers.AutoConfig.for_model(**settings, **sizes, num_key_value_heads=2, use_cache=False)

@@ -6,7 +6,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <bit>
 
 using namespace headwater;
 using namespace headwater::cuda;
@@ -71,9 +70,6 @@ static CudnnTensor describeRows(const BoundAttention &op,
       op.dtype, rows.view, {op.batch, rows.heads, length}, rows.size);
   if (op.isPacked()) {
     tensor.packed = true;
-    // cuDNN copies this stride for the gradients of grouped heads.
-    if (rows.heads == 1)
-      tensor.strides[1] = rows.size;
     tensor.strides[2] = rows.view.strides[2];
     tensor.strides[0] = length * tensor.strides[2];
   }
@@ -142,18 +138,6 @@ static bool needsLengths(const BoundAttention &op) {
           (op.keyLength % tile == tile / 2 && !isHidden));
 }
 
-/// cuDNN sums the gradient of the queries in float32, with the strides of that
-/// gradient if it knows a capacity. A plan is then tied to it, so it is rounded
-/// up, and given only where it halves the scratch.
-static int64_t chooseCapacity(const BoundAttention &op) {
-  if (!op.isPacked() || !op.isBackward())
-    return 0;
-  auto capacity = static_cast<int64_t>(
-      std::bit_ceil<uint64_t>(std::max(op.queryCapacity, op.keyCapacity)));
-  int64_t padded = op.batch * op.queryLength * op.queryHeads * op.headSize;
-  return 2 * capacity * op.queryGrad.strides[2] <= padded ? capacity : 0;
-}
-
 CudnnAttention headwater::cuda::describeForCudnn(const BoundAttention &op,
                                                  bool deterministic) {
   CudnnAttention graph{.scale = op.scale,
@@ -162,8 +146,7 @@ CudnnAttention headwater::cuda::describeForCudnn(const BoundAttention &op,
                        .windowBefore = static_cast<int>(op.windowBefore),
                        .windowAfter = static_cast<int>(op.windowAfter),
                        .alibi = !op.alibiSlopes.empty(),
-                       .deterministic = deterministic && op.isBackward(),
-                       .capacity = chooseCapacity(op)};
+                       .deterministic = deterministic && op.isBackward()};
   auto &tensors = graph.tensors;
   for (const AttentionRows &rows : getRowOperands(op))
     tensors[rows.id] = describeRows(op, rows);
@@ -195,8 +178,6 @@ std::string headwater::cuda::getKey(const CudnnAttention &graph) {
     key += fmt::format(" window={},{}", graph.windowBefore, graph.windowAfter);
   if (graph.deterministic)
     key += " deterministic";
-  if (graph.capacity != 0)
-    key += fmt::format(" capacity={}", graph.capacity);
   for (const auto &[id, tensor] : graph.tensors)
     key += fmt::format("\n{}: type={} packed={} {} by {}", id,
                        static_cast<int>(tensor.type), tensor.packed,

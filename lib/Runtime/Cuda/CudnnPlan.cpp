@@ -111,9 +111,6 @@ private:
   void addBackward() {
     auto options = getOptions<fe::graph::SDPA_backward_attributes>();
     options.set_deterministic_algorithm(attention.deterministic);
-    if (attention.capacity != 0)
-      options.set_max_total_seq_len_q(attention.capacity)
-          .set_max_total_seq_len_kv(attention.capacity);
     if (has(BiasGrad))
       options.set_dbias(input(BiasGrad));
     auto [queryGrad, keyGrad, valueGrad] = graph.sdpa_backward(

@@ -56,9 +56,6 @@ struct CudnnAttention {
   int windowBefore = 0, windowAfter = 0;
   bool alibi = false;
   bool deterministic = false;
-  /// Unless it is 0, no packed operand has more positions. The backward pass's
-  /// scratch then has room for those, and not for each sequence at its bound.
-  int64_t capacity = 0;
 };
 
 /// Gives the frontend the libraries that were chosen, before any other use.

@@ -14,7 +14,7 @@ struct Case {
   DType dtype = DType::BF16;
   bool causal = false, alibi = false;
   int64_t before = 0, after = 0;
-  /// Query, key and value are slices of one [batch, position, 3, head, size].
+  /// Query, key and value are runs of heads in one array.
   bool fused = false;
   /// Heads are outside positions, as in [batch, head, position, size].
   bool headsFirst = false;
@@ -64,10 +64,10 @@ private:
   }
 
   BoundView rows(const std::string &name, bool ofKeys, int64_t size, bool isSet,
-                 int64_t parts = 1) {
-    int64_t heads = ofKeys ? c.keyHeads : c.heads;
+                 int64_t moreHeads = 0) {
+    int64_t heads = (ofKeys ? c.keyHeads : c.heads) + moreHeads;
     int64_t length = ofKeys ? c.keys : c.queries;
-    int64_t positions = c.batch * length, width = parts * heads * size;
+    int64_t positions = c.batch * length, width = heads * size;
     if (forward.isPacked())
       positions = ofKeys ? forward.keyCapacity : forward.queryCapacity;
     DevicePointer address = make(name, c.dtype, positions * width, isSet);
@@ -82,11 +82,11 @@ private:
       return {rows("query" + suffix, false, c.size, isSet),
               rows("key" + suffix, true, c.size, isSet),
               rows("value" + suffix, true, forward.valueSize, isSet)};
-    BoundView all = rows("all" + suffix, false, c.size, isSet, 3);
-    size_t step = c.heads * c.size * getByteWidth(c.dtype);
+    BoundView all = rows("all" + suffix, false, c.size, isSet, 2 * c.keyHeads);
+    size_t step = c.size * getByteWidth(c.dtype);
     return {all,
-            {all.address + step, all.strides},
-            {all.address + 2 * step, all.strides}};
+            {all.address + c.heads * step, all.strides},
+            {all.address + (c.heads + c.keyHeads) * step, all.strides}};
   }
 
   BoundView makeBias(const std::string &name, bool isSet) {

@@ -89,12 +89,11 @@ static absl::Status checkSpans(const AttentionParameters &p) {
 }
 
 static bool beatsCudnn(const BoundAttention &op) {
-  constexpr int64_t longestPacked = 1024, longestUnmasked = 1024;
+  constexpr int64_t longestPacked = 1024, longestUnmasked = 1024,
+                    longestBiased = 512;
   int64_t length = std::max(op.queryLength, op.keyLength);
   if (op.dropoutRatio > 0 || (op.isPacked() && length <= longestPacked))
     return true;
-  if (op.bias)
-    return false;
   int64_t heads = op.batch * op.queryHeads;
   if (op.isBackward() && takesWholeHeads(heads, op.queryLength, op.keyLength))
     return true;
@@ -102,6 +101,10 @@ static bool beatsCudnn(const BoundAttention &op) {
   int64_t tiles = countTiles(op.isBackward() ? op.keyLength : op.queryLength);
   if (heads * countPairs(tiles) < kResidentBlocks || op.queryLength < kTile)
     return false;
+  // cuDNN is slow at a bias's gradient, and at rows that are not aligned.
+  if (op.bias)
+    return op.isBackward() ? op.biasGrad || length <= longestBiased
+                           : op.keyLength % 8 != 0;
   return !op.alibiSlopes.empty() ||
          std::max(op.headSize, op.valueSize) <= kNarrow ||
          (op.isBackward() && (op.causal || length <= longestUnmasked));

@@ -108,8 +108,9 @@ static void giveOwnInput(ScatterOp op) {
   Value source = op.getInput();
   while (source.hasOneUse() && source.getDefiningOp<ReshapeOp>())
     source = source.getDefiningOp()->getOperand(0);
+  // A reshape may join two spellings of a size, but a buffer has one.
   if (!source.hasOneUse() || isa<BlockArgument>(source) ||
-      source.getDefiningOp<ConstantOp>())
+      source.getDefiningOp<ConstantOp>() || countOf(source) != countOf(op))
     op.getInputMutable().set(b.make<CastOp>(op.getType(), op.getInput()));
 }
 

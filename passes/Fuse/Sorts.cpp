@@ -82,12 +82,17 @@ void fuse::mergeLongLines(ArgSortOp op) {
   Array given = b.transpose(op.getInput(), order);
   Lines lines = {makeComparable(b.reshape(given, {count, length})),
                  b.iota({count, length}, 1)};
-  // The last round takes all runs, so a length that is not fixed has a margin.
-  double likely = length.estimate() * (length.isConstant() ? 1 : 8);
+  // Runs of one element need no bisection, so the first round takes many.
+  constexpr int64_t firstWays = 128, laterWays = 16;
+  // The last round takes all runs that are left, so a length that is not fixed
+  // has a margin.
+  constexpr double margin = 128;
+  double longest = length.estimate() * (length.isConstant() ? 1 : margin);
   int64_t run = 1;
-  for (int64_t ways = 128; static_cast<double>(run * ways * 2) < likely;
-       ways = 16) {
-    lines = merge(lines, run, ways, op.getDescending());
+  for (int64_t ways = firstWays; static_cast<double>(run * ways) < longest / 2;
+       ways = laterWays) {
+    lines =
+        merge(lines, run, min(ways, ceilDiv(length, run)), op.getDescending());
     run *= ways;
   }
   lines = merge(lines, run, ceilDiv(length, run), op.getDescending());

@@ -104,7 +104,6 @@ MaskSizes graph::guardMask(Array mask, MaskForm form) {
     expected = b.broadcast(sizes.lengths, rows, kBatch);
   }
   if (form.hasDocuments) {
-    assert(form.hasWindow && "only that form checks where a run starts");
     Documents documents = findDocuments(findStart());
     sizes.starts = documents.starts;
     least = documents.begin;
@@ -113,7 +112,7 @@ MaskSizes graph::guardMask(Array mask, MaskForm form) {
   Array queries = countTo(rows, kQuery);
   if (form.causal)
     expected = min(expected, queries);
-  if (!form.hasWindow) {
+  if (!form.hasWindow && !form.hasDocuments) {
     Array isAtEnd = equal(end, expected);
     assumeAll(isAtEnd & equal(count, expected), describe(form));
     return sizes;

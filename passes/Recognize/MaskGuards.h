@@ -18,7 +18,7 @@ void assumeAll(Array condition, llvm::StringRef description);
 Extent readCount(Array value, llvm::StringRef stem);
 
 /// What a mask hides: the future, what is far away, and either padding or the
-/// other documents of a row.
+/// other documents of a row. Documents may always have a window.
 struct MaskForm {
   bool causal, hasWindow, isPadded, hasDocuments;
 };

@@ -312,7 +312,7 @@ static std::optional<Hypothesis> tryDocuments(ArrayRef<Value> terms,
 static SetVector<int64_t> findSeparators(ArrayRef<Value> terms) {
   SetVector<int64_t> separators;
   // Each value, and whether a running sum reads it.
-  SetVector<std::pair<Value, unsigned>> sources;
+  SetVector<llvm::PointerIntPair<Value, 1, bool>> sources;
   for (Value term : terms)
     sources.insert({term, false});
   for (size_t next = 0; next < sources.size(); ++next) {
@@ -331,11 +331,22 @@ static SetVector<int64_t> findSeparators(ArrayRef<Value> terms) {
   return separators;
 }
 
-/// `isPlain` says that constant rows have shown neither a window nor anything
-/// unexplained, as positions and numbers of documents do.
-static std::optional<Hypothesis> probeDocuments(ArrayRef<Value> terms,
-                                                Probe probe, bool isPlain,
-                                                Origins &origins) {
+/// Whether the masks hide a padded position even from itself. A padded batch is
+/// then no row of documents.
+static bool hidesPadding(ArrayRef<Value> terms, Probe probe) {
+  probe.row = Row::Padded;
+  std::optional<SmallVector<Sample>> masks = sampleMasks(terms, probe);
+  return !masks ||
+         !llvm::all_of(llvm::seq(probe.getSize()[kQuery]), [&](int64_t query) {
+           return isVisible(*masks, {0, 0, query, query});
+         });
+}
+
+/// `filled` is what rows of one value have shown. Positions and numbers of
+/// documents then look like a window, or like nothing known.
+static std::optional<Hypothesis>
+probeDocuments(ArrayRef<Value> terms, Probe probe,
+               const std::optional<Hypothesis> &filled, Origins &origins) {
   auto has = [&](Origins::Kind kind) {
     return llvm::any_of(terms,
                         [&](Value term) { return origins.has(term, kind); });
@@ -345,10 +356,12 @@ static std::optional<Hypothesis> probeDocuments(ArrayRef<Value> terms,
       llvm::any_of(terms, [](Value term) { return shapeOf(term)[kHead] != 1; }))
     return std::nullopt;
   SmallVector<std::pair<Row, int64_t>> rows;
-  if (!isPlain)
-    rows = {{Row::Positions, 1}, {Row::Numbers, 1}};
+  if (!filled || filled->hasWindow)
+    rows = {{Row::Numbers, 1}, {Row::Positions, 1}};
   for (int64_t separator : findSeparators(terms))
     rows.emplace_back(Row::Separated, separator);
+  if (rows.empty() || hidesPadding(terms, probe))
+    return std::nullopt;
   for (auto [row, value] : rows)
     if (auto found =
             tryDocuments(terms, {probe.scores, probe.length, row, value}))
@@ -380,13 +393,16 @@ Hypothesis headwater::graph::probeTerms(ArrayRef<Value> terms,
   Hypothesis unexplained = {.others = llvm::to_vector(terms)};
   if (llvm::any_of(size, [](int64_t extent) { return extent <= 0; }))
     return unexplained;
-  std::optional<Hypothesis> found;
-  // What shows every key: a mask of ones, flags that mark no padding, lengths.
-  for (int64_t fill : {int64_t{1}, int64_t{0}, size[kKey]}) {
+  std::optional<Hypothesis> ofOnes = tryProbe(terms, probe, origins);
+  if (auto documents = probeDocuments(terms, probe, ofOnes, origins))
+    return *documents;
+  if (ofOnes)
+    return *ofOnes;
+  // What else shows every key: flags that mark no padding, and lengths.
+  for (int64_t fill : {int64_t{0}, size[kKey]}) {
     probe.value = fill;
-    if (found = tryProbe(terms, probe, origins); found)
-      break;
+    if (std::optional<Hypothesis> found = tryProbe(terms, probe, origins))
+      return *found;
   }
-  return probeDocuments(terms, probe, found && !found->hasWindow, origins)
-      .value_or(found.value_or(unexplained));
+  return unexplained;
 }

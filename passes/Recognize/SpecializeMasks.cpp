@@ -43,8 +43,6 @@ static bool suspectsWindow(const Hypothesis &hypothesis,
                            ArrayRef<Extent> scores) {
   if (hypothesis.alibi || !mayHaveWindow(scores))
     return false;
-  if (hypothesis.hasDocuments)
-    return true;
   auto varying = llvm::filter_to_vector(
       hypothesis.masks, [](Value term) { return shapeOf(term)[kQuery] != 1; });
   if (hypothesis.hasWindow || !hypothesis.causal)

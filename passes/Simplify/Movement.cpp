@@ -226,16 +226,14 @@ static Value dropUnreadParts(GraphBuilder &b, SliceOp op) {
   Shape starts(op.getStarts());
   Extent rest = shapeOf(concat)[axis] - starts[axis] - shapeOf(op)[axis];
   ValueRange parts = concat.getInputs();
-  auto dropIfWithin = [&](Value part, Extent &unread) {
-    Extent size = shapeOf(part)[axis];
-    bool isUnread = parts.size() > 1 && isProvablyAtMost(size, unread);
-    unread -= isUnread ? size : 0;
-    return isUnread;
-  };
-  while (dropIfWithin(parts.front(), starts[axis]))
-    parts = parts.drop_front();
-  while (dropIfWithin(parts.back(), rest))
-    parts = parts.drop_back();
+  auto sizeOf = [&](Value part) { return shapeOf(part)[axis]; };
+  for (; parts.size() > 1 &&
+         isProvablyAtMost(sizeOf(parts.front()), starts[axis]);
+       parts = parts.drop_front())
+    starts[axis] -= sizeOf(parts.front());
+  for (; parts.size() > 1 && isProvablyAtMost(sizeOf(parts.back()), rest);
+       parts = parts.drop_back())
+    rest -= sizeOf(parts.back());
   if (parts.size() == concat.getInputs().size())
     return {};
   return b.slice(b.concat(parts, axis), starts, shapeOf(op), op.getSteps());

@@ -30,10 +30,14 @@ static std::optional<Progression> matchConstant(ConstantOp op) {
   DenseElementsAttr values = op.getValue();
   if (rankOf(op) > 1 || values.empty() || values.size() > longest)
     return std::nullopt;
-  auto indices = llvm::map_to_vector(values.getValues<APInt>(), [](APInt i) {
-    return std::clamp(i.getSExtValue(), -Extent::kMaxSymbol,
-                      Extent::kMaxSymbol);
-  });
+  auto indices =
+      llvm::map_to_vector(values.getValues<APInt>(),
+                          [](const APInt &i) { return i.getSExtValue(); });
+  // Sums of larger ones might overflow.
+  if (llvm::any_of(indices, [](int64_t i) {
+        return i < -Extent::kMaxSymbol || i > Extent::kMaxSymbol;
+      }))
+    return std::nullopt;
   if (indices.size() == 1)
     return Progression{indices[0]};
   int64_t step = indices[1] - indices[0];

@@ -71,7 +71,7 @@ def test_a_norm_does_not_blow_up_a_nearly_flat_image(headwater, device, precisio
     assert headwater.train("model.onnx", arrays, "--precision", precision).log[0]["loss"] < 2
 
 
-@pytest.mark.parametrize(("op", "largest"), [("Asinh", 1e30), ("Atanh", 0.99)])
+@pytest.mark.parametrize(("op", "largest"), [("Asinh", 3e38), ("Atanh", 0.99)])
 def test_an_inverse_hyperbolic_function_keeps_its_digits(headwater, device, op, largest):
     sizes = np.append(0, np.geomspace(1e-20, largest, 200)).astype(np.float32)
     x = np.concatenate([sizes, -sizes])

@@ -99,15 +99,25 @@ def draw_write(generator):
     return write
 
 
-@pytest.mark.parametrize("seed", range(8))
+def fill_early_rows(x):
+    """The trace takes this slice to have two rows, where ONNX's depends on the length."""
+    y = x.sin()
+    y[:, :4:2, 1:-1] = 0.5
+    return y
+
+
+@pytest.mark.parametrize("seed", [*range(8), None])
 def test_random_views_in_a_module(package, torch_device, seed):
     from headwater.torch import Module
 
-    torch.manual_seed(seed)
-    layer = Layer(draw_write(random.Random(seed))).to(torch_device)
-    own, x = copy.deepcopy(layer), torch.randn(9, 40, SHAPE[-1], device=torch_device)
-    results = [model(x) for model in (layer, Module(own, strict=True))]
-    for result in results:
-        result.square().mean().backward()
-    torch.testing.assert_close(results[1], results[0])
-    torch.testing.assert_close(own.weight.grad, layer.weight.grad)
+    torch.manual_seed(0)
+    layer = Layer(fill_early_rows if seed is None else draw_write(random.Random(seed))).to(torch_device)
+    own = copy.deepcopy(layer)
+    compiled = Module(own, strict=True)
+    for length in 40, 17:
+        x = torch.randn(9, length, SHAPE[-1], device=torch_device)
+        results = [layer(x), compiled(x)]
+        for result in results:
+            result.square().mean().backward()
+        torch.testing.assert_close(results[1], results[0])
+        torch.testing.assert_close(own.weight.grad, layer.weight.grad)

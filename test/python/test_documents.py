@@ -105,6 +105,13 @@ def test_a_document_in_two_pieces_needs_the_mask(headwater, band):
     assert not any("packed" in call for call in check(headwater, Model(band=band), marks))
 
 
+def test_a_model_that_also_hides_padding_still_packs_it(headwater):
+    model, marks = Model("first_tokens"), torch.where(torch.arange(40) < torch.tensor([[40], [9], [25]]), 3, 0)
+    together = model.together
+    model.together = lambda marks: together(marks) & (marks[:, None] != 0)
+    assert all("batch=3 " in call and "packed" in call for call in check(headwater, model, marks))
+
+
 def test_many_tiny_documents_beside_a_long_one_keep_the_mask(headwater):
     assert not any("packed" in call for call in check(headwater, Model(), number_documents([[130] + [1] * 130])))
 

@@ -129,12 +129,15 @@ def make_filters():
 FIXED_MATRICES = {
     "cosines": make_waves(np.cos, np.hanning(32)),
     "sines_in_a_short_window": make_waves(np.sin, np.hamming(20)) / 16,
+    "both_waves": np.linalg.pinv(np.concatenate([make_waves(wave, np.ones(32)) for wave in (np.cos, np.sin)])).T,
     "filters": make_filters(),
     "filters_by_column": make_filters().T,
 }
 LEARNED_MATRICES = {
     "trained_cosines": FIXED_MATRICES["cosines"] + 0.01 * random_floats(17, 32),
     "trained_filters": make_filters() + 1e-3 * random_floats(12, 32),
+    "a_few_cosines": np.concatenate([FIXED_MATRICES["cosines"][:5], random_floats(12, 32)]),
+    "interpolation": np.array([np.interp(np.linspace(0, 11, 32), range(12), row) for row in np.eye(12)]),
     "identity": np.eye(12, 32),
     "pruned": abs(random_floats(12, 32)) * (random_floats(12, 32, seed=1) > 0.8),
 }

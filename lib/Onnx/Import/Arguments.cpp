@@ -265,14 +265,6 @@ void Importer::settleRoles() {
   };
   SmallVector<BlockArgument> found;
   withoutGuards([&] { found = findBuffers(result, view, isFolded()); });
-  auto wasConstant = [](BlockArgument weight) {
-    return namesConstantNode(graph::getName(weight));
-  };
-  if (llvm::any_of(result.getArguments(), [&](BlockArgument weight) {
-        return getRole(weight) == Role::Parameter && !wasConstant(weight);
-      }))
-    llvm::copy_if(result.getArguments(), std::back_inserter(found),
-                  wasConstant);
   for (BlockArgument weight : result.getArguments()) {
     if (getRole(weight) != Role::Parameter ||
         provenance.isParameter.lookup(graph::getName(weight)))
@@ -283,6 +275,15 @@ void Importer::settleRoles() {
                  (isFolded() && isNumberWithAxes(weight, *fill))))
       found.push_back(weight);
   }
+  auto wasConstant = [](BlockArgument weight) {
+    return namesConstantNode(graph::getName(weight));
+  };
+  if (llvm::any_of(result.getArguments(), [&](BlockArgument weight) {
+        return getRole(weight) == Role::Parameter && !wasConstant(weight) &&
+               !llvm::is_contained(found, weight);
+      }))
+    llvm::copy_if(result.getArguments(), std::back_inserter(found),
+                  wasConstant);
   for (BlockArgument weight : found)
     if (!llvm::is_contained(options.resumed, graph::getName(weight)) &&
         demote(weight)) {

@@ -199,18 +199,12 @@ static std::optional<std::pair<int64_t, int64_t>> asMatrix(const Tensor &tensor,
   return std::pair(shape[0], shape[1]);
 }
 
-/// Whether row k is a wave of k periods under some window, as in a short-time
-/// Fourier transform. Three such rows in a run satisfy one recurrence. The
-/// first is left out, since an inverse transform halves it.
-static bool isFourierBasis(const Tensor &tensor) {
-  constexpr int64_t rows = 4;
-  auto matrix = asMatrix(tensor, 2 * rows);
-  if (!matrix)
-    return false;
-  int64_t width = matrix->second;
-  std::vector<double> x = readRun(tensor, width, rows * width);
+/// Whether three rows of `width`, from `first` on, are waves under one window
+/// with one period more in each. Those satisfy a recurrence.
+static bool areNextWaves(const Tensor &tensor, int64_t first, int64_t width) {
+  std::vector<double> x = readRun(tensor, first * width, 3 * width);
   double largest = 0, worst = 0, change = 0;
-  for (int64_t at : llvm::seq(width, (rows - 1) * width)) {
+  for (int64_t at : llvm::seq(width, 2 * width)) {
     double angle = 2 * std::numbers::pi * static_cast<double>(at) /
                    static_cast<double>(width);
     double error = x[at - width] + x[at + width] - 2 * std::cos(angle) * x[at];
@@ -218,11 +212,24 @@ static bool isFourierBasis(const Tensor &tensor) {
     worst = std::max(worst, std::abs(error));
     change = std::max(change, std::abs(x[at] - x[at - width]));
   }
-  return worst < 3e-3 * largest && change > largest / 2;
+  return worst <= 3e-3 * largest && change >= largest / 2 && change > 0;
+}
+
+/// Whether the rows are the waves of a short-time Fourier transform. Sines may
+/// follow cosines, and an inverse transform halves the ends of each.
+static bool isFourierBasis(const Tensor &tensor) {
+  auto matrix = asMatrix(tensor, 8);
+  if (!matrix)
+    return false;
+  auto [rows, width] = *matrix;
+  return llvm::all_of(llvm::seq<int64_t>(1, rows - 3), [&](int64_t first) {
+    bool isAtSeam = first + 3 >= rows / 2 && first <= rows / 2;
+    return (isAtSeam && first > 1) || areNextWaves(tensor, first, width);
+  });
 }
 
 /// Whether each row, or each column, is one positive bump that begins no
-/// earlier than the last, as mel filters are.
+/// earlier than the last. Mel filters widen, and those that interpolate do not.
 static bool isFilterBank(const Tensor &tensor) {
   constexpr int64_t maxElements = int64_t{1} << 20, sample = 64;
   auto matrix = asMatrix(tensor, 8);
@@ -235,6 +242,7 @@ static bool isFilterBank(const Tensor &tensor) {
   auto [filters, bins] = std::minmax(rows, columns);
   bool hasSlopes = false;
   int64_t earliest = 0;
+  SmallVector<int64_t> widths;
   for (int64_t filter : llvm::seq(filters)) {
     auto gains = llvm::map_to_vector(llvm::seq(bins), [&](int64_t bin) {
       return x[rows < columns ? filter * bins + bin : bin * filters + filter];
@@ -251,9 +259,12 @@ static bool isFilterBank(const Tensor &tensor) {
         begin - gains.begin() < earliest)
       return false;
     earliest = begin - gains.begin();
+    widths.push_back(end - begin);
     hasSlopes |= *begin < *peak && end[-1] < *peak;
   }
-  return hasSlopes && filters < bins;
+  // The first and the last may be cut short.
+  return hasSlopes && filters < bins && widths.size() > 3 &&
+         widths.end()[-2] >= 2 * widths[1];
 }
 
 static bool hasFewDigits(double x, int digits, double tolerance) {

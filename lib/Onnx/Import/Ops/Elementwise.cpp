@@ -121,11 +121,13 @@ static Array logOfOnePlus(Array x) {
 
 static Array areaSine(Array x) {
   Array side = where(less(x, 0), -1, x.getBuilder().splatLike(1, x));
-  // Past this, the square may overflow, and the quotient below is 1 to a digit.
-  double largest = elementTypeOf(x).isF16() ? 0x1p7 : 0x1p60;
-  Array size = side * x, bounded = min(size, largest);
-  Array excess = size * (bounded / (1 + sqrt(square(bounded) + 1)));
-  return side * logOfOnePlus(size + excess);
+  // Past this, the square may overflow, and adding 1 to it changes nothing.
+  double limit = elementTypeOf(x).isF16() ? 0x1p7 : 0x1p60;
+  Array size = side * x, isLarge = less(limit, size);
+  Array near = where(isLarge, 0, size);
+  Array excess = square(near) / (1 + sqrt(square(near) + 1));
+  Array far = log(where(isLarge, size, 1)) + std::numbers::ln2;
+  return side * where(isLarge, far, logOfOnePlus(near + excess));
 }
 
 static Array areaTangent(Array x) {

@@ -128,10 +128,16 @@ absl::Status AttentionPlanner::addGapClearing(const BoundAttention &op,
   for (const AttentionRows &rows : getRowOperands(op))
     if (rows.id >= (op.isBackward() ? QueryGrad : Result))
       *next++ = getRowOperand(op, rows);
-  ABSL_ASSIGN_OR_RETURN(steps.emplace_back(),
-                        context.prepareBuiltin("clearGaps",
-                                               {op.batch + 1, kBlocksPerGap},
-                                               parameters));
+  // Packed sequences seldom have gaps, so all of their blocks should run at
+  // once.
+  constexpr int64_t mostBlocks = 32, resident = 1056;
+  int64_t gaps = op.batch + 1;
+  int64_t blocks = op.isPacked()
+                       ? std::clamp<int64_t>(resident / gaps, 2, mostBlocks)
+                       : mostBlocks;
+  ABSL_ASSIGN_OR_RETURN(
+      steps.emplace_back(),
+      context.prepareBuiltin("clearGaps", {gaps, blocks}, parameters));
   return absl::OkStatus();
 }
 

@@ -92,9 +92,6 @@ struct GapParameters {
   RowOperand operands[3];
 };
 
-/// The blocks that share the work on one gap.
-inline constexpr int kBlocksPerGap = 32;
-
 /// A BoundAttention.
 struct AttentionParameters {
   Sequences sequences;

@@ -151,7 +151,8 @@ DEVICE void clearGap(const Sequences &s, const RowOperand &rows, int64_t gap) {
   auto size = static_cast<uint32_t>(rows.size);
   int thread = __nvvm_read_ptx_sreg_tid_x();
   for (int64_t i = __nvvm_read_ptx_sreg_ctaid_y() * kWarps + thread / kWarpSize;
-       i < range.length; i += int64_t{kBlocksPerGap} * kWarps) {
+       i < range.length;
+       i += int64_t{__nvvm_read_ptx_sreg_nctaid_y()} * kWarps) {
     for (uint32_t j = thread % kWarpSize * width; j < rows.heads * size;
          j += kWarpSize * width) {
       int64_t offset =
@@ -164,7 +165,7 @@ DEVICE void clearGap(const Sequences &s, const RowOperand &rows, int64_t gap) {
   }
 }
 
-/// Has kBlocksPerGap blocks for each sequence, and for one more.
+/// Has a column of blocks for each sequence, and for one more.
 KERNEL clearGaps(const GapParameters p) {
 #pragma unroll
   for (const RowOperand &rows : p.operands)

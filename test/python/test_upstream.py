@@ -196,7 +196,7 @@ def upstream_files(request):
 
 def test_each_of_onnxruntimes_selections_moves_where_work_falls(headwater, upstream_files):
     """A gather of a reshape saves nothing by moving, and `optimize` skips no labels."""
-    stays = {"gather_reshape_scalar_seqlen_dim", "gather_reshape_seqlen_dim2", "mlm_bert_e2e"}
+    stays = {"gather_reshape_scalar_seqlen_dim", "mlm_bert_e2e"}
     for path in upstream_files.glob("*.onnx"):
         check = [] if path.stem in stays else ["--check"]
         remarks = headwater("optimize", path, *check, "--remarks", "-o", "optimized.onnx").stderr

@@ -13,6 +13,13 @@ Axes getChannelsFirstOrder(int64_t rank);
 Array moveChannelsLast(GraphBuilder &b, mlir::Value value);
 Array moveChannelsFirst(GraphBuilder &b, mlir::Value value);
 
+/// Whether a convolution makes each channel from that one alone.
+template <typename Op>
+bool isDepthwise(Op op) {
+  llvm::ArrayRef<Extent> kernel = shapeOf(op.getKernel());
+  return op.getGroups() > 1 && kernel[0] == op.getGroups() && kernel[1] == 1;
+}
+
 /// The elements of an array as three axes, whatever its shape.
 struct Sections {
   Extent outer, middle, inner;

@@ -64,10 +64,8 @@ struct UnrollTaps : headwater::impl::UnrollTapsPassBase<UnrollTaps> {
     constexpr int64_t mostTaps = 7;
     auto isNonNegative = [](Extent pad) { return isProvablyAtMost(0, pad); };
     for (ConvOp op : collect<ConvOp>(getOperation())) {
-      ArrayRef<Extent> kernel = shapeOf(op.getKernel());
-      auto window = getConstants(kernel.drop_front(2));
-      if (op.getGroups() > 1 && kernel[0] == op.getGroups() && kernel[1] == 1 &&
-          window && computeProduct(*window) > 0 &&
+      auto window = getConstants(shapeOf(op.getKernel()).drop_front(2));
+      if (isDepthwise(op) && window && computeProduct(*window) > 0 &&
           computeProduct(*window) <= mostTaps &&
           llvm::all_of(op.getPads(), isNonNegative))
         unrollTaps(op, *window);

@@ -54,12 +54,6 @@ static Mirror mirror(Op op) {
   return mirrored;
 }
 
-template <typename Op>
-static bool isDepthwise(Op op) {
-  ArrayRef<Extent> kernel = shapeOf(op.getKernel());
-  return op.getGroups() > 1 && kernel[0] == op.getGroups() && kernel[1] == 1;
-}
-
 /// cuDNN runs a depthwise convolution twice as fast as its gradient.
 static ConvOp mirrorIfFaster(ConvTransposeOp op) {
   return isDepthwise(op) ? mirror<ConvOp>(op) : ConvOp();

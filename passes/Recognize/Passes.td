@@ -82,6 +82,8 @@ def SpecializeMasksPass : Pass<"specialize-masks", "mlir::ModuleOp"> {
               attention(q, k, v, rest of the bias,
                         causal, window, keyLengths, alibiSlopes, dropoutStream)
 
+    Rows of several documents become packed sequences, one for each document.
+
     The hypothesis comes from evaluating the masks on made-up inputs, so their
     spelling does not matter. A remark says why an attention stays general.
   }];

@@ -129,7 +129,7 @@ absl::Status AttentionPlanner::addGapClearing(const BoundAttention &op,
     if (rows.id >= (op.isBackward() ? QueryGrad : Result))
       *next++ = getRowOperand(op, rows);
   // Packed sequences seldom have gaps, so all of their blocks should run at
-  // once.
+  // once. An H100 has room for eight on each processor.
   constexpr int64_t mostBlocks = 32, resident = 1056;
   int64_t gaps = op.batch + 1;
   int64_t blocks = op.isPacked()

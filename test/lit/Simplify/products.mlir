@@ -52,3 +52,15 @@ func.func @rows_are_unflattened_while_heads_stay_merged(%x: !graph.array<f32[b, 
   %2 = graph.reduce sum %1 [0] : <f32[b * s, 4]> -> <f32[4]>
   return %2 : !graph.array<f32[4]>
 }
+
+// A mixture of experts picks matrices from a transposed stack.
+// CHECK-LABEL: @absorbs_a_transpose_through_a_gather
+//       CHECK:   %[[PICKED:.*]] = graph.gather check %arg1
+//   CHECK-NOT:   graph.transpose
+//       CHECK:   graph.matmul "abd,acd->abc" %arg0, %[[PICKED]]
+func.func @absorbs_a_transpose_through_a_gather(%x: !graph.array<f32[n, 3, 8]>, %w: !graph.array<f32[4, 6, 8]>, %i: !graph.array<i64[n]>) -> !graph.array<f32[n, 3, 6]> {
+  %0 = graph.transpose %w [0, 2, 1] : <f32[4, 6, 8]> -> <f32[4, 8, 6]>
+  %1 = graph.gather check %0 [-1, 1, 2] at %i [0] : <f32[4, 8, 6]>, !graph.array<i64[n]> -> <f32[n, 8, 6]>
+  %2 = graph.matmul "abd,adc->abc" %x, %1 : <f32[n, 3, 8]>, <f32[n, 8, 6]> -> <f32[n, 3, 6]>
+  return %2 : !graph.array<f32[n, 3, 6]>
+}

@@ -62,8 +62,7 @@ FailureOr<KernelSet::Call> KernelSet::emit(plan::FusionOp fusion) {
        llvm::make_second_range(llvm::make_range(emitted.equal_range(hash))))
     if (earlier.getSchedule() == fusion.getSchedule() &&
         earlier.getSpace() == fusion.getSpace() &&
-        (!machine.isGpu ||
-         findStreamedArrays(earlier) == findStreamedArrays(fusion)) &&
+        planCaches(earlier, machine) == planCaches(fusion, machine) &&
         plan::isGrouped(earlier) == plan::isGrouped(fusion) &&
         Equivalence::isRegionEquivalentTo(&earlier->getRegion(0),
                                           &fusion->getRegion(0),

@@ -5,6 +5,7 @@ stay on the device, in fp16.
 """
 
 import argparse
+import ctypes
 import json
 import statistics
 import sys
@@ -65,6 +66,9 @@ def time_denoising(predict: torch.nn.Module, latents: torch.Tensor) -> float:
     scheduler = DDIMScheduler()
     scheduler.set_timesteps(STEPS)
     on_device = scheduler.timesteps.to(latents.device)
+    if latents.is_cuda:
+        # What Headwater has told the cache to keep must not take room from the other side.
+        ctypes.CDLL("libcuda.so.1").cuCtxResetPersistingL2Cache()
     start = time.perf_counter()
     for timestep, tensor in zip(scheduler.timesteps, on_device):
         torch.compiler.cudagraph_mark_step_begin()

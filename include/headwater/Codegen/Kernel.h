@@ -6,7 +6,6 @@
 
 #include "headwater/Codegen/Hooks.h"
 #include "headwater/Dialect/Plan/Plan.h"
-#include "llvm/ADT/SmallBitVector.h"
 
 namespace headwater::codegen {
 
@@ -33,8 +32,9 @@ struct Machine {
 ///
 /// On a GPU, the `afn` flag makes a float32 exp, tanh, erf, sqrt or division
 /// several times cheaper, and leaves it good enough for a half-precision
-/// result. A nontemporal access is the first to leave the caches. A load that
-/// is volatile too is the last to leave the nearest one.
+/// result. A nontemporal access is the first to leave the caches. If it is
+/// volatile too, a load is the last to leave the nearest one, and a store the
+/// last to leave the common one.
 struct KernelBody {
   mlir::func::FuncOp function;
   /// Threads in a block: a multiple of 32 on a GPU, and 1 on a CPU.
@@ -58,13 +58,36 @@ struct EmittedKernel {
   KernelLaunch launch;
 };
 
-/// The arrays that a GPU should not keep cached, since they are not read again
-/// soon or would displace one that is. The inputs come first, then the results.
-llvm::SmallBitVector findStreamedArrays(plan::FusionOp fusion);
+/// About what the cache holds that all processors of an H100 share.
+inline constexpr int64_t kCacheBytes = 48 << 20;
 
-/// Adds the function for `fusion` to `module`. Fusions that stream the same
-/// arrays, are all grouped or all not, and differ only in what is passed as
-/// extents, give equivalent functions.
+/// What a GPU's caches should do with what is accessed.
+enum class Caching : uint8_t {
+  Usual,
+  /// Give it up first.
+  Stream,
+  /// Give it up last. What is loaded stays in the processor's own cache, and
+  /// only there; what is stored, in the common one.
+  Keep,
+};
+
+/// How a kernel makes use of what the commands before it have left in a GPU's
+/// cache, and what it leaves to those after it.
+struct CachePlan {
+  llvm::SmallVector<Caching> inputs, results;
+  /// An input that stays only in calls whose arrays all fit the cache.
+  std::optional<unsigned> keptIfAllFit;
+  /// Whether the kernel starts at the end of its arrays.
+  bool isBackwards = false;
+
+  bool operator==(const CachePlan &) const = default;
+};
+
+CachePlan planCaches(plan::FusionOp fusion, const Machine &machine);
+
+/// Adds the function for `fusion` to `module`. Fusions that have the same plan
+/// for the caches, are all grouped or all not, and differ only in what is
+/// passed as extents, give equivalent functions.
 mlir::FailureOr<EmittedKernel> emitKernel(plan::FusionOp fusion,
                                           const Machine &machine,
                                           mlir::ModuleOp module);

@@ -137,9 +137,13 @@ static bool hintToCaches(Instruction &access, const CodeTarget &target) {
     Value *stored = b.CreateBitCast(store->getValueOperand(), vector);
     for (unsigned word : seq(words))
       operands.push_back(b.CreateExtractElement(stored, word));
-    callAssembly(b, b.getVoidTy(),
-                 formatv("st.global.cs.v{0}.b32 [$0], {1};", words,
-                         listOperands(1, words)),
+    const char *text =
+        access.isVolatile()
+            ? "{{ .reg .b64 policy; "
+              "createpolicy.fractional.L2::evict_last.b64 policy; "
+              "st.global.L2::cache_hint.v{0}.b32 [$0], {1}, policy; }"
+            : "st.global.cs.v{0}.b32 [$0], {1};";
+    callAssembly(b, b.getVoidTy(), formatv(text, words, listOperands(1, words)),
                  "l," + repeat("r", words), operands);
   } else {
     const char *text =
@@ -167,6 +171,8 @@ static void dropHint(Instruction &access) {
   access.setMetadata(LLVMContext::MD_nontemporal, nullptr);
   if (auto *load = dyn_cast<LoadInst>(&access))
     load->setVolatile(false);
+  else
+    cast<StoreInst>(access).setVolatile(false);
 }
 
 /// LLVM 21 adds a vector in a loop of exchanges. sm_90 has an instruction for

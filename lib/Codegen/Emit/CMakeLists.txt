@@ -1,6 +1,7 @@
 headwater_compiler_sources(
   Arithmetic.cpp
   Bins.cpp
+  Caches.cpp
   Elements.cpp
   Emit.cpp
   Index.cpp
@@ -18,7 +19,6 @@ headwater_compiler_sources(
   RowLayout.cpp
   RowsOnGpu.cpp
   Scatter.cpp
-  Streams.cpp
   Sweep.cpp
   Turn.cpp
 

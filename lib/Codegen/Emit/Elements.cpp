@@ -16,7 +16,7 @@ Elements::Elements(plan::FusionOp fusion, const Machine &machine,
     : fusion(fusion), machine(machine),
       b(module, fusion.getNumOperands() + fusion.getNumResults(),
         machine.isGpu),
-      indices(b), streamed(findStreamedArrays(fusion)) {}
+      indices(b), caches(planCaches(fusion, machine)) {}
 
 void Elements::faultUnless(Reg holds, Operation *op) {
   if (faultingOps.empty())
@@ -102,8 +102,8 @@ Reg Elements::getByLane(Type type, const Index &position,
 
 void Elements::store(unsigned result, const Index &position, Reg value) {
   llvm::SaveAndRestore caching(b.caching);
-  if (machine.isGpu && streamed[fusion.getNumOperands() + result])
-    b.caching = Caching::Stream;
+  if (caches.results[result] != Caching::Usual)
+    b.caching = caches.results[result];
   b.store(getOutput(result, position), value);
 }
 
@@ -122,8 +122,8 @@ Reg Elements::load(BlockArgument input, const Index &position) {
   Place place{b.getBuffer(input.getArgNumber()), elementTypeOf(input),
               indices.emit(position), indices.getAlignment(position)};
   llvm::SaveAndRestore caching(b.caching);
-  if (machine.isGpu && streamed[input.getArgNumber()])
-    b.caching = Caching::Stream;
+  if (caches.inputs[input.getArgNumber()] != Caching::Usual)
+    b.caching = caches.inputs[input.getArgNumber()];
   if (position.lanes == 1 || position.laneStride == 1)
     return b.load(place, position.lanes);
   Regs lanes;

@@ -71,6 +71,7 @@ public:
   const Machine &machine;
   KernelBuilder b;
   IndexAlgebra indices;
+  CachePlan caches;
 
 private:
   /// These give a null value if they cannot do all lanes at once.
@@ -137,7 +138,6 @@ private:
   llvm::SmallVector<mlir::Operation *> faultingOps;
   /// The number of the op that has failed, from 1 on.
   Place fault;
-  llvm::SmallBitVector streamed;
   bool unrollsLanes = false;
 };
 

@@ -404,7 +404,7 @@ Reg KernelBuilder::load(const Place &place, unsigned lanes) {
   Type type = withLanes(getStoredType(place.elementType), lanes);
   Value stored =
       create<LLVM::LoadOp>(type, getAddress(place), getAlignment(place, lanes),
-                           /*isVolatile=*/caching == Caching::KeepNear,
+                           /*isVolatile=*/caching == Caching::Keep,
                            /*isNonTemporal=*/caching != Caching::Usual);
   return fromStored(wrap(stored), place.elementType);
 }
@@ -413,8 +413,8 @@ void KernelBuilder::store(const Place &place, Reg value) {
   Value stored = toStored(value, place.elementType).value;
   create<LLVM::StoreOp>(stored, getAddress(place),
                         getAlignment(place, value.getLanes()),
-                        /*isVolatile=*/false,
-                        /*isNonTemporal=*/caching == Caching::Stream);
+                        /*isVolatile=*/caching == Caching::Keep,
+                        /*isNonTemporal=*/caching != Caching::Usual);
 }
 
 void KernelBuilder::addAtomically(const Place &place, Reg value) {

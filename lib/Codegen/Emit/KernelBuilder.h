@@ -5,7 +5,7 @@
 #ifndef HEADWATER_CODEGEN_EMIT_KERNELBUILDER_H
 #define HEADWATER_CODEGEN_EMIT_KERNELBUILDER_H
 
-#include "headwater/Dialect/Graph/Extent.h"
+#include "headwater/Codegen/Kernel.h"
 
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/BuiltinOps.h"
@@ -55,15 +55,6 @@ enum class Unary : uint8_t {
   Reciprocal,
 };
 // clang-format on
-
-/// What a GPU's caches should do with what is accessed.
-enum class Caching : uint8_t {
-  Usual,
-  /// Give it up first.
-  Stream,
-  /// Keep it in the processor's own cache, and only there. For loads.
-  KeepNear,
-};
 
 /// Registers hold half-precision floats as float32.
 class KernelBuilder : private mlir::ImplicitLocOpBuilder {

@@ -215,8 +215,10 @@ EmittedKernel codegen::emitLoop(Elements &elements) {
     sweep.end = smaller(sweep.begin + share, sweep.end);
     sweep.step = b.get(1);
   } else if (partial.empty()) {
-    // Memory is visited from its start, where a sum of columns has just ended.
-    Reg share = b.getArgument(perGpuBlock), start = b.getBlock() * share;
+    Reg block = elements.caches.isBackwards
+                    ? b.getArgument(blocks - 1) - b.getBlock()
+                    : b.getBlock();
+    Reg share = b.getArgument(perGpuBlock), start = block * share;
     sweep.begin = start + thread;
     sweep.end = smaller(start + share, sweep.end);
     sweep.step = b.get(team.members);

@@ -120,7 +120,7 @@ Regs RowEmitter::sweep(Extent end, unsigned unroll, bool isReversed, Regs state,
   Reg step = b.get(team.members);
   Sweep whole{vectors, lanes, member, get(vectors), step, unroll, isReversed};
   if (int64_t head = isReversed ? 0 : countNearVectors(unroll)) {
-    llvm::SaveAndRestore caching(b.caching, Caching::KeepNear);
+    llvm::SaveAndRestore caching(b.caching, Caching::Keep);
     Sweep first = whole;
     first.end = b.get(head);
     state = first.run(elements, state, body);

@@ -79,8 +79,7 @@ Slot RowEmitter::getBundle(Reg first) {
   Extent count = floorDiv(getBatchRows(), bundle * rowLanes);
   Slot row =
       getClampedSlot(elements, first + team.getGroup(thread), count, rowLanes);
-  // A sum of columns starts where the last writer of its input has ended.
-  if (!partialResults.empty() && !hasReductions())
+  if (elements.caches.isBackwards)
     row.position = elements.indices.define(
         b.get(count - 1) - elements.indices.emit(row.position), count);
   return row;
@@ -211,8 +210,20 @@ Regs RowEmitter::sumColumnsOnGpu(Reg first, Reg step) {
     }
     return sums;
   };
-  return b.loop(first, b.get(floorDiv(getBatchRows(), bundle)), step * depth,
-                state, iterate);
+  Reg end = b.get(floorDiv(getBatchRows(), bundle)), stride = step * depth;
+  auto run = [&] { return b.loop(first, end, stride, state, iterate); };
+  std::optional<unsigned> kept = elements.caches.keptIfAllFit;
+  if (!kept)
+    return run();
+
+  // What is cached comes last in the second version, so that no row before it
+  // pushes it out.
+  Reg fits = b.get(rows * length * countLargeBytes()) < kCacheBytes;
+  state = b.updateIf(fits, Regs(state), run);
+  llvm::SaveAndRestore hint(elements.caches.inputs[*kept], Caching::Stream);
+  llvm::SaveAndRestore direction(elements.caches.isBackwards,
+                                 !elements.caches.isBackwards);
+  return b.updateIf(fits ^ 1, Regs(state), run);
 }
 
 /// A length that is not fixed, as a sequence's, is nearly always a round one.

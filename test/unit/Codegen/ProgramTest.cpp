@@ -181,10 +181,12 @@ TEST_P(Program, CompilesEqualKernelsOnceAndLoadsOnlyUsedWeights) {
     !x = !graph.array<f32[1, n, n]>
     !w = !graph.array<f32[2]>
     func.func @main(%x: !x, %w: !w {graph.role = "parameter"}) -> !x {
-      %0 = graph.exp %x : !x loc("first")
-      %1 = plan.matmul %0, %0 : (!x, !x) -> !x
-      %2 = graph.exp %1 : !x loc("second")
-      return %2 : !x
+      %0 = plan.matmul %x, %x : (!x, !x) -> !x
+      %1 = graph.exp %0 : !x loc("first")
+      %2 = plan.matmul %1, %1 : (!x, !x) -> !x
+      %3 = graph.exp %2 : !x loc("second")
+      %4 = plan.matmul %3, %3 : (!x, !x) -> !x
+      return %4 : !x
     })"));
   EXPECT_EQ(getVariant().kernels()->size(), 1);
   EXPECT_FALSE(getVariant().states());

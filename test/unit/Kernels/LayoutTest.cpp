@@ -343,3 +343,12 @@ TEST_P(KernelTest, WarpsScanPiecesOfALongLine) {
        b.make<CumSumOp>(b.pad(special, {100}, {30}), 0, false)},
       {{{"m", 1}, {"n", 32}}, {{"m", 3}, {"n", 129}}, {{"m", 2}, {"n", 2500}}});
 }
+
+// The larger array does not fit a GPU's cache, and takes the sum's other
+// version.
+TEST_P(KernelTest, ColumnsAreSummedBeyondWhatStaysCached) {
+  Array x = stored(input({n, 256}, i64, -9, 9));
+  Array sum = b.sum(x, 0);
+  check({sum, b.reduce(Reduction::Max, x - b.broadcast(sum, shapeOf(x), 1), 1)},
+        {{{"n", 300}}, {{"n", 24601}}});
+}

@@ -135,11 +135,22 @@ static std::optional<SmallVector<Cut>> followChannels(OpOperand &lead,
   return cuts;
 }
 
-/// The ops whose result gets to a convolution with its axes in order.
+/// Whether the op reduces all axes of an image or a sequence but its channels.
+static bool isBatchStatistic(Operation *op) {
+  ArrayRef<int64_t> axes = llvm::TypeSwitch<Operation *, ArrayRef<int64_t>>(op)
+                               .Case<ReduceOp, NormalizeOp>(
+                                   [](auto known) { return known.getAxes(); })
+                               .Default(ArrayRef<int64_t>());
+  return axes.size() > 1 && std::ssize(axes) + 1 == rankOf(op->getOperand(0)) &&
+         !llvm::is_contained(axes, 1);
+}
+
+/// The ops whose result gets to a convolution or a batch norm with its axes in
+/// order.
 static DenseSet<Operation *> findFeeders(ArrayRef<Operation *> ops) {
   DenseSet<Operation *> feeders;
   for (Operation *op : llvm::reverse(ops)) {
-    if (isa<ConvOp, ConvTransposeOp>(op))
+    if (isa<ConvOp, ConvTransposeOp>(op) || isBatchStatistic(op))
       feeders.insert(op->getOperand(0).getDefiningOp());
     else if (feeders.contains(op) &&
              !isa<TransposeOp, MatMulOp, AttentionOp>(op))

@@ -136,3 +136,18 @@ func.func @channels_are_shuffled_within_each_pixel(%x: !image, %w: !kernel) -> !
   %5 = graph.conv %4, %w strides [1, 1] dilations [1, 1] pads [1, 1] groups 1 : (!image, !kernel) -> !image
   return %5 : !image
 }
+
+// CHECK-LABEL: func @a_batch_norm_of_tokens_needs_no_transpose
+// CHECK-NOT:   graph.transpose
+// CHECK:       graph.reduce sum %arg0 [0, 1]
+// CHECK-NOT:   graph.transpose
+!tokens = !graph.array<f32[n, 6, 8]>
+!channels = !graph.array<f32[n, 8, 6]>
+func.func @a_batch_norm_of_tokens_needs_no_transpose(%x: !tokens) -> !tokens {
+  %0 = graph.transpose %x [0, 2, 1] : !tokens -> !channels
+  %1 = graph.reduce sum %0 [0, 2] : !channels -> <f32[8]>
+  %2 = graph.broadcast %1 [1] : <f32[8]> -> !channels
+  %3 = graph.sub %0, %2 : !channels
+  %4 = graph.transpose %3 [0, 2, 1] : !channels -> !tokens
+  return %4 : !tokens
+}

@@ -129,9 +129,9 @@ absl::Status AttentionPlanner::addGapClearing(const BoundAttention &op,
     if (rows.id >= (op.isBackward() ? QueryGrad : Result))
       *next++ = getRowOperand(op, rows);
   // Packed sequences seldom have gaps, so all of their blocks should run at
-  // once. An H100 has room for eight on each processor.
-  constexpr int64_t mostBlocks = 32, resident = 1056;
-  int64_t gaps = op.batch + 1;
+  // once. Each processor has room for eight.
+  constexpr int64_t mostBlocks = 32;
+  int64_t gaps = op.batch + 1, resident = int64_t{8} * context.gpu.processors;
   int64_t blocks = op.isPacked()
                        ? std::clamp<int64_t>(resident / gaps, 2, mostBlocks)
                        : mostBlocks;

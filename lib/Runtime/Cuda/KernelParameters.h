@@ -159,6 +159,9 @@ inline constexpr int kForwardSharedBytes = (2 + 2 * kKeyStages) * kTileBytes;
 inline constexpr int kBackwardSharedBytes =
     12 * kTileBytes + 2 * sizeof(TileNotes::statistics);
 
+/// The keys that a block takes in summing the shares of a group.
+inline constexpr int kSummedKeys = kTiledThreads / (kTile / 8);
+
 /// Dropout compares 15 random bits with a threshold.
 inline constexpr int kDropoutLevels = 1 << 15;
 
@@ -174,6 +177,11 @@ struct TiledAttentionParameters {
   uint32_t queryTiles, keyTiles;
   /// How many heads have their blocks sorted together, the longest first.
   uint32_t sortedHeads;
+  /// How many heads of queries share one of keys and values.
+  uint32_t groupSize;
+  /// Where each head of queries stores its share of the keys' and the values'
+  /// gradients. Without groups, these are the gradients themselves.
+  Operand keyShares, valueShares;
   /// TileNotes[heads, notesPerHead], for the backward pass.
   uint64_t notes;
   int64_t notesPerHead;

@@ -72,7 +72,8 @@ static std::string nameForm(const TiledAttentionParameters &p) {
 }
 
 /// The kernels count a sequence's vectors in 32 bits.
-static absl::Status checkSpans(const AttentionParameters &p) {
+static absl::Status checkSpans(const TiledAttentionParameters &parameters) {
+  const AttentionParameters &p = parameters.attention;
   constexpr int64_t mostElements = int64_t{8} << 32;
   auto fits = [](int64_t length, std::initializer_list<Operand> operands) {
     return std::ranges::all_of(operands, [&](const Operand &operand) {
@@ -81,7 +82,9 @@ static absl::Status checkSpans(const AttentionParameters &p) {
   };
   if (fits(p.sequences.queryLength,
            {p.query, p.result, p.resultGrad, p.queryGrad}) &&
-      fits(p.sequences.keyLength, {p.key, p.value, p.keyGrad, p.valueGrad}))
+      fits(p.sequences.keyLength,
+           {p.key, p.value, p.keyGrad, p.valueGrad, parameters.keyShares,
+            parameters.valueShares}))
     return absl::OkStatus();
   return absl::UnimplementedError(
       "a sequence of an attention spans 64 GiB or more\n"
@@ -120,8 +123,7 @@ bool TiledAttention::suits(const BoundAttention &op) const {
   int64_t length = std::max(op.queryLength, op.keyLength);
   return context.gpu.architecture == 90 && !context.isDeterministic &&
          beatsCudnn(op) && op.dropoutRatio <= mostDropped &&
-         op.scale >= leastScale && op.scale <= mostScale &&
-         op.queryHeads == op.keyHeads && !op.hasWindow() &&
+         op.scale >= leastScale && op.scale <= mostScale && !op.hasWindow() &&
          std::max(op.headSize, op.valueSize) <= kTile && length <= longest &&
          (!op.bias || (suitsBias(op) && op.alibiSlopes.empty()));
 }
@@ -146,7 +148,6 @@ TiledAttention::prepareLaunch(std::string name, int64_t blocks, int sharedBytes,
 
 absl::StatusOr<std::vector<Step>>
 TiledAttention::prepare(const AttentionParameters &attention) {
-  ABSL_RETURN_IF_ERROR(checkSpans(attention));
   const Sequences &lengths = attention.sequences;
   bool isBackward = attention.resultGrad.address != 0,
        isBiased = attention.bias.address != 0;
@@ -164,6 +165,10 @@ TiledAttention::prepare(const AttentionParameters &attention) {
       .keyTiles = static_cast<uint32_t>(keyTiles),
       .sortedHeads = countSortedHeads(attention.causal, isBackward,
                                       isBackward ? keyTiles : queryTiles),
+      .groupSize =
+          static_cast<uint32_t>(attention.queryHeads / attention.keyHeads),
+      .keyShares = attention.keyGrad,
+      .valueShares = attention.valueGrad,
       .notesPerHead = lengths.queryStarts
                           ? countTiles(lengths.queryCapacity) + lengths.batch
                           : lengths.batch * queryTiles};
@@ -179,6 +184,21 @@ TiledAttention::prepare(const AttentionParameters &attention) {
   parameters.biasTiles = reserve(isBiased, biasTiles * sizeof(FloatTile));
   parameters.biasGradTiles =
       reserve(attention.biasGrad.address != 0, biasTiles * sizeof(FloatTile));
+  bool hasShares = isBackward && parameters.groupSize > 1;
+  auto reserveShares = [&](int64_t size) -> Operand {
+    int64_t row = attention.queryHeads * size;
+    int64_t sequence = lengths.keyStarts ? 0 : lengths.keyLength * row;
+    int64_t elements = lengths.keyStarts ? lengths.keyCapacity * row
+                                         : lengths.batch * sequence;
+    return {reserve(true, elements * sizeof(uint16_t)),
+            {sequence, size, row},
+            attention.key.type};
+  };
+  if (hasShares) {
+    parameters.keyShares = reserveShares(attention.headSize);
+    parameters.valueShares = reserveShares(attention.valueSize);
+  }
+  ABSL_RETURN_IF_ERROR(checkSpans(parameters));
   int64_t heads = lengths.batch * attention.queryHeads;
   parameters.blocksDone = reserve(isBackward, heads * sizeof(uint32_t));
   ABSL_RETURN_IF_ERROR(
@@ -209,13 +229,17 @@ TiledAttention::prepare(const AttentionParameters &attention) {
     ABSL_RETURN_IF_ERROR(
         add("differentiateWhole" + form, heads, kBackwardSharedBytes));
     ABSL_RETURN_IF_ERROR(add("finishBiased", biasGradPairs));
-    return steps;
+  } else {
+    ABSL_RETURN_IF_ERROR(add(start, biasPairs + heads * queryTiles));
+    ABSL_RETURN_IF_ERROR(add("differentiate" + form,
+                             heads * countPairs(keyTiles),
+                             kBackwardSharedBytes));
+    ABSL_RETURN_IF_ERROR(add("finishBiased",
+                             isBiased ? biasGradPairs + queryPairs : 0,
+                             2 * kTileBytes));
   }
-  ABSL_RETURN_IF_ERROR(add(start, biasPairs + heads * queryTiles));
-  ABSL_RETURN_IF_ERROR(add("differentiate" + form, heads * countPairs(keyTiles),
-                           kBackwardSharedBytes));
-  ABSL_RETURN_IF_ERROR(add("finishBiased",
-                           isBiased ? biasGradPairs + queryPairs : 0,
-                           2 * kTileBytes));
+  int64_t runs =
+      lengths.batch * attention.keyHeads * keyTiles * (kTile / kSummedKeys);
+  ABSL_RETURN_IF_ERROR(add("sumShares", hasShares ? 2 * runs : 0));
   return steps;
 }

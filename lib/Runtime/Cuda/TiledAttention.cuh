@@ -59,7 +59,9 @@ struct Head {
   MEMBER Head(const TiledAttentionParameters &parameters, uint32_t number)
       : p(parameters.attention), number(number),
         batch(number / static_cast<uint32_t>(p.queryHeads)),
-        head(number % static_cast<uint32_t>(p.queryHeads)) {
+        head(number % static_cast<uint32_t>(p.queryHeads)),
+        keyHead(number / parameters.groupSize %
+                static_cast<uint32_t>(p.keyHeads)) {
     Range queries = getRange(p.sequences, false, batch),
           keys = getRange(p.sequences, true, batch);
     firstQuery = agree(queries.begin);
@@ -68,17 +70,20 @@ struct Head {
     keyCount = agree(keys.length);
   }
 
-  MEMBER Rows getRows(const Operand &operand, int first, int count,
-                      int size) const {
+  MEMBER Rows getRows(const Operand &operand, uint32_t owner, int first,
+                      int count, int size) const {
     return {&at<uint16_t>(operand.address,
-                          getOffset(operand, {batch, head, first})),
+                          getOffset(operand, {batch, owner, first})),
             operand.strides[2], count, size};
   }
   MEMBER Rows ofQueries(const Operand &operand, int size) const {
-    return getRows(operand, firstQuery, queryCount, size);
+    return getRows(operand, head, firstQuery, queryCount, size);
   }
   MEMBER Rows ofKeys(const Operand &operand, int size) const {
-    return getRows(operand, firstKey, keyCount, size);
+    return getRows(operand, keyHead, firstKey, keyCount, size);
+  }
+  MEMBER Rows ofShares(const Operand &operand, int size) const {
+    return getRows(operand, head, firstKey, keyCount, size);
   }
 
   /// Whether the tile of queries from `query` on sees any of the tile of keys
@@ -99,7 +104,7 @@ struct Head {
   }
 
   const AttentionParameters &p;
-  uint32_t number, batch, head;
+  uint32_t number, batch, head, keyHead;
   int firstQuery, queryCount, firstKey, keyCount;
 };
 

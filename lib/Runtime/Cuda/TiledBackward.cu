@@ -209,11 +209,11 @@ DEVICE void takeKeys(const Parameters &parameters, const Head &head,
   }
 
   float factor = 1 / parameters.keptShare;
-  storeRows<F.type>(head.ofKeys(p.valueGrad, p.valueSize), key, valueGrad,
-                    values + group, factor, factor);
+  storeRows<F.type>(head.ofShares(parameters.valueShares, p.valueSize), key,
+                    valueGrad, values + group, factor, factor);
   factor *= p.scale;
-  storeRows<F.type>(head.ofKeys(p.keyGrad, p.headSize), key, keyGrad,
-                    values + group, factor, factor);
+  storeRows<F.type>(head.ofShares(parameters.keyShares, p.headSize), key,
+                    keyGrad, values + group, factor, factor);
 }
 
 /// The last block of a head finishes its notes while they are cached, unless
@@ -270,6 +270,40 @@ DEVICE void finish(const Parameters &p) {
   finishNotes<F, 1>(p, Head(p, block / pairs), block % pairs * 2);
 }
 
+/// A block adds up a group's shares for a few keys, or for their values.
+template <Form F>
+DEVICE void sumShares(const Parameters &parameters) {
+  const AttentionParameters &p = parameters.attention;
+  uint32_t runs = parameters.keyTiles * (kTile / kSummedKeys);
+  // The last shares are the likeliest to be cached.
+  uint32_t block = countAllBlocks() - 1 - getBlock(), run = block / 2;
+  Head head(parameters, run / runs * parameters.groupSize);
+  bool isValue = block % 2 != 0;
+  const Operand &shares =
+      isValue ? parameters.valueShares : parameters.keyShares;
+  int size = isValue ? p.valueSize : p.headSize;
+  int key = run % runs * kSummedKeys, row = getThreadInBlock() / 8,
+      vector = getThreadInBlock() % 8;
+  Rows first = head.ofShares(shares, size);
+  if (!first.has(key + row, vector))
+    return;
+
+  float sums[8] = {};
+#pragma unroll 4
+  for (uint32_t member = 0; member < parameters.groupSize; ++member) {
+    Vector share = (&first.at(key, row, vector))[member * (size / 8)];
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      sums[i] += unpack<F.type>(share[i / 2], i % 2);
+  }
+  Vector sum;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    sum[i] = pack<F.type>(sums + 2 * i);
+  head.ofKeys(isValue ? p.valueGrad : p.keyGrad, size).at(key, row, vector) =
+      sum;
+}
+
 static constexpr int countResidentBlocks(Form) { return 2; }
 
 TILED_TYPES(start, start)
@@ -279,3 +313,4 @@ TILED_FORMS(differentiateDropping, differentiate, /*drops=*/true)
 TILED_FORMS(differentiateWhole, differentiateWhole, /*drops=*/false)
 TILED_FORMS(differentiateWholeDropping, differentiateWhole, /*drops=*/true)
 TILED_TYPES(finishBiased, finish, Term::Bias)
+TILED_TYPES(sumShares, sumShares)

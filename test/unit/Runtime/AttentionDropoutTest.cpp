@@ -133,7 +133,8 @@ struct HeadView {
     const std::vector<int32_t> &starts =
         ofKeys && !c.keyStarts.empty() ? c.keyStarts : c.queryStarts;
     row += starts.empty() ? 0 : starts[batch];
-    return batch * view.strides[0] + head * view.strides[1] +
+    int64_t owner = ofKeys ? head / (c.heads / c.keyHeads) : head;
+    return batch * view.strides[0] + owner * view.strides[1] +
            row * view.strides[2];
   }
 
@@ -224,6 +225,9 @@ TEST_P(AttentionMaskTest, AllResultsFollowFromOneMask) {
       all[name] = widen(unwrap(session->readState(name)));
   std::vector<double> biasGrad(c.biasGrad ? all["biasGrad"].size() : 0);
   double visible = 0, dropped = 0;
+  // These are summed over a group of heads.
+  HeadView::Matrix keyGrad, valueGrad;
+  int64_t groupSize = c.heads / c.keyHeads;
   for (const HeadView &head : heads) {
     HeadView::Matrix queries = head.read(all["query"], op.query, false),
                      keys = head.read(all["key"], op.key, true),
@@ -231,8 +235,9 @@ TEST_P(AttentionMaskTest, AllResultsFollowFromOneMask) {
                      grads = head.read(all["resultGrad"], op.resultGrad, false);
     HeadView::Matrix result(queries.size(), std::vector<double>(c.size)),
         queryGrad = result;
-    HeadView::Matrix keyGrad(keys.size(), std::vector<double>(c.size)),
-        valueGrad = keyGrad;
+    if (head.head % groupSize == 0)
+      keyGrad = valueGrad =
+          HeadView::Matrix(keys.size(), std::vector<double>(c.size));
     for (size_t q = 0; q < queries.size(); ++q) {
       int64_t biasRow = head.batch * op.bias.strides[0] +
                         head.head * op.bias.strides[1] + q * op.bias.strides[2];
@@ -279,6 +284,8 @@ TEST_P(AttentionMaskTest, AllResultsFollowFromOneMask) {
     };
     expectRows("result", op.result, false, result);
     expectRows("queryGrad", op.queryGrad, false, queryGrad);
+    if ((head.head + 1) % groupSize != 0)
+      continue;
     expectRows("keyGrad", op.keyGrad, true, keyGrad);
     expectRows("valueGrad", op.valueGrad, true, valueGrad);
   }
@@ -301,6 +308,7 @@ static const std::vector<Case> kMaskCases = {
   {.name = "ManyHeads", .batch = 128, .queries = 5, .keys = 133, .size = 32, .dropout = 0.1, .isTiled = true},
   {.name = "ManyWideHeads", .batch = 128, .queries = 5, .keys = 70, .size = 64, .dropout = 0.1, .isTiled = true},
   {.name = "Alibi", .batch = 1, .heads = 2, .keyHeads = 2, .queries = 200, .keys = 200, .size = 64, .causal = true, .alibi = true, .dropout = 0.1, .isTiled = true},
+  {.name = "Grouped", .batch = 2, .keyHeads = 2, .queries = 130, .keys = 130, .size = 64, .causal = true, .dropout = 0.1, .isTiled = true},
   {.name = "MostDropped", .heads = 1, .keyHeads = 1, .queries = 65, .keys = 128, .size = 64, .dropout = 0.9, .isTiled = true},
   {.name = "BiasGradPacked", .heads = 2, .keyHeads = 2, .queries = 141, .keys = 141, .size = 64, .bias = "hq", .biasGrad = true, .queryStarts = {0, 141, 144, 240}, .dropout = 0.1, .isTiled = true},
   {.name = "BiasGradCausal", .batch = 2, .heads = 2, .keyHeads = 2, .queries = 200, .keys = 130, .size = 64, .dtype = DType::F16, .causal = true, .bias = "q", .biasGrad = true, .biasType = DType::F16, .dropout = 0.1, .isTiled = true},

@@ -197,7 +197,8 @@ void Stages::upstreamSlices() { rewrite("upstream-slices", getReports()); }
 void Stages::specializeMasks() {
   if (isGpu() && options.assumptions != Assumptions::None)
     rewrite("specialize-masks",
-            llvm::formatv("as-bias={0} only-half={1}",
+            llvm::formatv("left-padding={0} as-bias={1} only-half={2}",
+                          options.assumptions == Assumptions::LeftPadding,
                           options.assumptions == Assumptions::AnyMask,
                           keepsFloat32()));
 }

@@ -20,7 +20,7 @@ enum class Precision : uint8_t { Fp32, Tf32, Bf16, Fp16 };
 
 /// What the result may take a batch's masks to be, under `graph.assume`. Each
 /// variant serves the batches that those before it leave.
-enum class Assumptions : uint8_t { Usual, AnyMask, None };
+enum class Assumptions : uint8_t { Usual, LeftPadding, AnyMask, None };
 
 /// Most fields are the flag of the same name.
 struct PipelineOptions {

@@ -171,12 +171,27 @@ absl::StatusOr<Compiler::Module> Compiler::transform(Job job,
   return transform(job, options.pipeline, statistics);
 }
 
+/// Whether a variant for padding on the left would gain over one for any mask.
+static bool packsCausalAttention(ModuleOp usual) {
+  auto find = [](AttentionOp op) {
+    return op.getCausal() && op.getKeyLengths() && op.getQueryStarts() &&
+                   !op.getBias()
+               ? WalkResult::interrupt()
+               : WalkResult::advance();
+  };
+  return usual.walk(find).wasInterrupted();
+}
+
 absl::StatusOr<Compiler::Module>
-Compiler::transformNext(Job job, Assumptions &assumptions) {
+Compiler::transformNext(Job job, Assumptions &assumptions, bool mayPadLeft) {
+  if (assumptions == Assumptions::Usual && mayPadLeft)
+    assumptions = Assumptions::LeftPadding;
+  else if (assumptions < Assumptions::AnyMask)
+    assumptions = Assumptions::AnyMask;
+  else
+    assumptions = Assumptions::None;
   PipelineOptions general = options.pipeline;
-  general.assumptions = assumptions = assumptions == Assumptions::Usual
-                                          ? Assumptions::AnyMask
-                                          : Assumptions::None;
+  general.assumptions = assumptions;
   return transform(job, general, nullptr);
 }
 
@@ -228,8 +243,9 @@ absl::StatusOr<ProgramBytes> Compiler::compile(Job job, ModuleOp module,
   Assumptions assumptions = options.pipeline.assumptions;
   while (complete && assumptions != Assumptions::None &&
          variants.back().walk(guards).wasInterrupted()) {
-    ABSL_ASSIGN_OR_RETURN(owners.emplace_back(),
-                          transformNext(job, assumptions));
+    ABSL_ASSIGN_OR_RETURN(
+        owners.emplace_back(),
+        transformNext(job, assumptions, packsCausalAttention(module)));
     variants.push_back(*owners.back());
   }
   return compileVariants(job, variants);
@@ -244,10 +260,11 @@ SessionOptions Compiler::getSessionOptions(Job job, ModuleOp module) {
                 fmt::format("the model has no weight named '{}'", name));
           },
           .compileFallback =
-              [this, job, assumptions = options.pipeline.assumptions]() mutable
-              -> absl::StatusOr<ProgramBytes> {
+              [this, job, assumptions = options.pipeline.assumptions,
+               mayPadLeft = packsCausalAttention(
+                   module)]() mutable -> absl::StatusOr<ProgramBytes> {
             ABSL_ASSIGN_OR_RETURN(Module general,
-                                  transformNext(job, assumptions));
+                                  transformNext(job, assumptions, mayPadLeft));
             return compileVariants(job, *general);
           }};
 }

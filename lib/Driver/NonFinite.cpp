@@ -201,8 +201,8 @@ probe(Compiler &compiler, const FailedStep &step, Assumptions assumptions) {
 absl::StatusOr<std::string> headwater::findNonFinite(Compiler &compiler,
                                                      const FailedStep &step) {
   absl::StatusOr<std::string> finding;
-  for (Assumptions assumptions :
-       {Assumptions::Usual, Assumptions::AnyMask, Assumptions::None}) {
+  for (Assumptions assumptions : {Assumptions::Usual, Assumptions::LeftPadding,
+                                  Assumptions::AnyMask, Assumptions::None}) {
     finding = probe(compiler, step, assumptions);
     if (!absl::IsFailedPrecondition(finding.status()))
       break;

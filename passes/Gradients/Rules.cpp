@@ -3,6 +3,7 @@
 
 #include "Backward.h"
 
+#include "Libraries/Sinks.h"
 #include "headwater/Dialect/Graph/Loop.h"
 #include "headwater/Dialect/Graph/Reshape.h"
 
@@ -416,16 +417,19 @@ static void differentiateAttention(Backward &b, AttentionOp op) {
       op.getQuery().getType(), op.getKey().getType(), op.getValue().getType(),
       bias ? bias.getType() : Type(), op.getQuery(), op.getKey(), op.getValue(),
       op.getBias(), op.getMask(), op.getKeep(), op.getKeyLengths(),
-      op.getQueryStarts(), op.getKeyStarts(), op.getResult(), op.getLogSumExp(),
-      b.grad(), op.getScaleAttr(), op.getMaskValueAttr(),
-      op.getZeroEmptyRowsAttr(), op.getCausalAttr(), op.getAlibiSlopesAttr(),
-      op.getDropoutRatioAttr(), op.getDropoutStreamAttr(),
-      op.getMaxLengthsAttr(), op.getUnpaddedAttr(), op.getWindowAttr());
+      op.getFirstKeys(), op.getQueryStarts(), op.getKeyStarts(), op.getSinks(),
+      op.getResult(), op.getLogSumExp(), b.grad(), op.getScaleAttr(),
+      op.getMaskValueAttr(), op.getZeroEmptyRowsAttr(), op.getCausalAttr(),
+      op.getAlibiSlopesAttr(), op.getDropoutRatioAttr(),
+      op.getDropoutStreamAttr(), op.getMaxLengthsAttr(), op.getUnpaddedAttr(),
+      op.getWindowAttr());
   b.add(op.getQuery(), grad.getQueryGrad());
   b.add(op.getKey(), grad.getKeyGrad());
   b.add(op.getValue(), grad.getValueGrad());
   if (bias)
     b.add(bias, grad.getBiasGrad());
+  if (b.needs(op.getSinks()))
+    b.add(op.getSinks(), getSinkGradient(b, op, b.grad()));
 }
 
 /// Of the three arrays of a convolution, one is the gradient of the result of

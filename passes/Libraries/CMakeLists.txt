@@ -3,6 +3,7 @@ headwater_stage(
   CallConvolutions.cpp
   CallLibraries.cpp
   MatchGelu.cpp
+  Sinks.cpp
   SplitQueries.cpp
   StridedView.cpp
 )

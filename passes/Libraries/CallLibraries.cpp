@@ -1,5 +1,6 @@
 #include "AttentionLayout.h"
 #include "MatchGelu.h"
+#include "Sinks.h"
 #include "SplitQueries.h"
 #include "StridedView.h"
 
@@ -372,6 +373,7 @@ struct CallLibraries : headwater::impl::CallLibrariesPassBase<CallLibraries> {
       }
       if (failed(checkRunnable(function)))
         return signalPassFailure();
+      separateSinks(function.front());
       if (gpu)
         llvm::for_each(function.getOps<AttentionGradOp>(), splitQueries);
       llvm::for_each(function.getOps<ReduceOp>(), matchSpelledOutProduct);

@@ -206,7 +206,8 @@ private:
     SmallVector<Value> operands =
         llvm::map_to_vector(op->getOperands(), [&](Value value) {
           bool staysWide =
-              attention && value == attention.getBias() && mayHide(value);
+              attention && (value == attention.getSinks() ||
+                            (value == attention.getBias() && mayHide(value)));
           return staysWide ? value : narrow(b, value, depth);
         });
     return cloneWith(b, op, operands,

@@ -6,6 +6,7 @@ headwater_stage(
   MaskGuards.cpp
   MaskProbe.cpp
   MaskTerms.cpp
+  MatchSinks.cpp
   Matching.cpp
   RecognizeAttention.cpp
   RecognizeCrossEntropy.cpp

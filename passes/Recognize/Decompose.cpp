@@ -36,7 +36,6 @@ static bool suitsTiledKernels(Op attention) {
   ArrayRef<Extent> query = shapeOf(attention.getQuery()),
                    value = shapeOf(attention.getValue());
   return !attention.getBias() && !attention.getAlibiSlopes() &&
-         query[2] == value[2] &&
          isProvablyAtMost(max(query[3], value[3]), largestHead);
 }
 
@@ -45,7 +44,7 @@ static bool isGeneralAttention(Operation *op, int64_t maxHeadSize,
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case<AttentionOp, AttentionGradOp>([&](auto attention) {
         return attention.getMask() || attention.getKeep() ||
-               attention.getZeroEmptyRows() ||
+               attention.getFirstKeys() || attention.getZeroEmptyRows() ||
                (onlyHalf && !isHalf(attention.getQuery())) ||
                (attention.getBias() && mayHide(attention.getBias())) ||
                (dropsForOneQuery(attention) &&

@@ -38,7 +38,8 @@ static std::string describe(MaskForm form) {
   if (form.hasWindow)
     hidden.push_back("what is outside of a window");
   if (form.isPadded)
-    hidden.push_back("padding on the right");
+    hidden.push_back(form.firstKeys ? "padding on either side"
+                                    : "padding on the right");
   if (form.hasDocuments)
     hidden.push_back("other documents");
   return "attention hides " +
@@ -75,18 +76,55 @@ static Documents findDocuments(Array firstKeys) {
   return {starts, findInRow(number), findInRow(number + 1)};
 }
 
+/// 1, 2, 3, ... along an axis, as i32.
+static Array countTo(GraphBuilder &b, ArrayRef<Extent> shape, int64_t axis) {
+  return b.broadcast(b.cast(b.iota(shape[axis]), b.getI32Type()) + 1, shape,
+                     axis);
+}
+
+/// One more than the last key that each row shows, or 0.
+static Array findEnds(Array isVisible) {
+  GraphBuilder &b = isVisible.getBuilder();
+  Array keys = countTo(b, shapeOf(isVisible), kKey);
+  return b.reduce(Reduction::Max, where(isVisible, keys, 0), kKey);
+}
+
+/// The first query that is its own last key. One before it may see no key, or
+/// have been given them all.
+Array graph::findFirstKeys(Array mask) {
+  GraphBuilder &b = mask.getBuilder();
+  ArrayRef<Extent> rows = shapeOf(mask).drop_back();
+  Array queries = countTo(b, rows, kQuery);
+  Array last = b.splatExtent(rows[kQuery], typeOf(queries));
+  Array isOwn = equal(findEnds(equal(mask, 0)), queries);
+  return b.reduce(Reduction::Min, where(isOwn, queries, last),
+                  {kHead, kQuery}) -
+         1;
+}
+
+/// For each of `rows`, whether its query lies before its first key.
+static Array isInPadding(Array firstKeys, ArrayRef<Extent> rows) {
+  GraphBuilder &b = firstKeys.getBuilder();
+  return lessOrEqual(countTo(b, rows, kQuery),
+                     b.broadcast(firstKeys, rows, kBatch));
+}
+
+void graph::guardEmptyRows(Array mask, Array firstKeys) {
+  Array best = mask.getBuilder().reduce(Reduction::Max, mask, kKey);
+  Array isSeeing = ~isInPadding(firstKeys, shapeOf(best));
+  assumeAll(isSeeing | equal(best, -INFINITY),
+            "a query in the padding on the left sees no key");
+}
+
 MaskSizes graph::guardMask(Array mask, MaskForm form) {
   GraphBuilder &b = mask.getBuilder();
   ArrayRef<Extent> shape = shapeOf(mask), rows = shape.drop_back();
   Type i32 = b.getI32Type();
-  auto countTo = [&](ArrayRef<Extent> space, int64_t axis) {
-    return b.broadcast(b.cast(b.iota(space[axis]), i32) + 1, space, axis);
-  };
 
   // A row shows just a run of n keys if n are visible, and its ends are those
   // of the run. A key that is neither visible nor hidden spoils the count.
-  Array isVisible = equal(mask, 0), keys = countTo(shape, kKey);
-  Array end = b.reduce(Reduction::Max, where(isVisible, keys, 0), kKey);
+  Array isVisible = equal(mask, 0), keys = countTo(b, shape, kKey);
+  Array end = findEnds(isVisible);
   Array spoils = ~(isVisible | lessOrEqual(mask, kHidden));
   Array shown = b.cast(isVisible, i32);
   Array count = b.sum(shown - b.cast(spoils, i32), kKey);
@@ -99,8 +137,16 @@ MaskSizes graph::guardMask(Array mask, MaskForm form) {
   MaskSizes sizes;
   Array least = b.splatLike(0, end);
   Array expected = b.splatExtent(shape[kKey], typeOf(end));
+  if (form.firstKeys) {
+    least = b.broadcast(form.firstKeys, rows, kBatch);
+    Array isSkipped = isInPadding(form.firstKeys, rows);
+    end = where(isSkipped, 0, end);
+    count = where(isSkipped, 0, count);
+  }
   if (form.isPadded) {
-    sizes.lengths = max(b.reduce(Reduction::Max, end, {kHead, kQuery}), 1);
+    Array longest = b.reduce(Reduction::Max, end, {kHead, kQuery});
+    sizes.lengths =
+        form.firstKeys ? max(longest, form.firstKeys + 1) : max(longest, 1);
     expected = b.broadcast(sizes.lengths, rows, kBatch);
   }
   if (form.hasDocuments) {
@@ -109,10 +155,11 @@ MaskSizes graph::guardMask(Array mask, MaskForm form) {
     least = documents.begin;
     expected = documents.end;
   }
-  Array queries = countTo(rows, kQuery);
+  Array queries = countTo(b, rows, kQuery);
   if (form.causal)
     expected = min(expected, queries);
-  if (!form.hasWindow && !form.hasDocuments) {
+  bool mayBeCut = form.hasWindow || form.hasDocuments;
+  if (!mayBeCut && !form.firstKeys) {
     Array isAtEnd = equal(end, expected);
     assumeAll(isAtEnd & equal(count, expected), describe(form));
     return sizes;
@@ -124,10 +171,12 @@ MaskSizes graph::guardMask(Array mask, MaskForm form) {
     return max(b.reduce(Reduction::Max, reaches, getAxes(std::ssize(rows))), 0);
   };
   auto spread = [&](Array scalar) { return b.broadcast(scalar, rows, {}); };
-  Array start = findStart();
-  sizes.before = measure(less(least, start), queries - start);
-  Array before = spread(sizes.before);
-  Array first = where(equal(before, 0), least, max(queries - before, least));
+  Array start = findStart(), first = least;
+  if (mayBeCut) {
+    sizes.before = measure(less(least, start), queries - start);
+    Array before = spread(sizes.before);
+    first = where(equal(before, 0), least, max(queries - before, least));
+  }
   if (!form.causal) {
     sizes.after = measure(less(end, expected), end - queries + 1);
     Array after = spread(sizes.after);
@@ -142,7 +191,7 @@ MaskSizes graph::guardMask(Array mask, MaskForm form) {
 }
 
 void graph::guardAlibi(GraphBuilder &b, Value term, ArrayRef<Extent> scores,
-                       ArrayRef<float> slopes, Array lengths) {
+                       ArrayRef<float> slopes, Array lengths, Array firstKeys) {
   Axes full = {kHead, kKey};
   if (lengths && shapeOf(lengths)[0] != 1)
     full.push_back(kBatch);
@@ -151,18 +200,29 @@ void graph::guardAlibi(GraphBuilder &b, Value term, ArrayRef<Extent> scores,
   Array key = b.iota(shape, kKey);
   Array slope = b.constant(DenseElementsAttr::get(
       RankedTensorType::get(std::ssize(slopes), b.getF32Type()), slopes));
-  Array rise = actual - b.broadcastTo(b.sliceAxis(actual, kKey, 0, 1), shape);
-  Array distance = b.cast(key, b.getF32Type());
-  Array error = rise - distance * b.broadcast(slope, shape, kHead);
+  auto spread = [&](Array bounds) {
+    return b.broadcastTo(b.reshape(b.cast(bounds, b.getI64Type()),
+                                   {shapeOf(bounds)[0], 1, 1, 1}),
+                         shape);
+  };
+  Array base = b.broadcastTo(b.sliceAxis(actual, kKey, 0, 1), shape);
+  Array distance = key;
+  if (firstKeys) {
+    distance = key - spread(firstKeys);
+    base = b.unreduce(b.sum(where(equal(distance, 0), actual, 0), kKey), shape,
+                      kKey);
+  }
+  Array error = actual - base -
+                b.cast(max(distance, 0), b.getF32Type()) *
+                    b.broadcast(slope, shape, kHead);
 
   // A few times the rounding error of the largest term.
   Array tolerance = b.splatExtent(shape[kKey] + 100, typeOf(error)) * 2e-6;
   Array fits = lessOrEqual(-tolerance, error);
-  if (lengths) {
-    Array ends = b.reshape(b.cast(lengths, b.getI64Type()),
-                           {shapeOf(lengths)[0], 1, 1, 1});
-    fits = fits | lessOrEqual(b.broadcastTo(ends, shape), key);
-  }
+  if (lengths)
+    fits = fits | lessOrEqual(spread(lengths), key);
+  if (firstKeys)
+    fits = fits | less(distance, 0);
   if (shape[kQuery] != 1)
     fits = fits | less(b.iota(shape, kQuery), key);
   assumeAll(fits & lessOrEqual(error, tolerance), "attention's bias is ALiBi");

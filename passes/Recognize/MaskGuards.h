@@ -21,6 +21,9 @@ Extent readCount(Array value, llvm::StringRef stem);
 /// other documents of a row. Documents may always have a window.
 struct MaskForm {
   bool causal, hasWindow, isPadded, hasDocuments;
+  /// If the mask is causal and padded on the left too: what findFirstKeys gave.
+  /// The rows of the queries before those keys are not looked at.
+  Array firstKeys = {};
 };
 
 /// What a batch's mask shows. Each is null if its form leaves no choice.
@@ -34,14 +37,24 @@ struct MaskSizes {
   Array starts;
 };
 
+/// Where the padding on the left of a causal mask ends, as i32[batch or 1].
+Array findFirstKeys(Array mask);
+
+/// Checks that the queries before `firstKeys` have only -inf in `mask`.
+void guardEmptyRows(Array mask, Array firstKeys);
+
+/// The description of a guard that no query lies before its first key.
+inline constexpr llvm::StringLiteral kNoQueryInPadding =
+    "no query in the padding on the left is needed";
+
 /// Checks that `mask` has the form, and otherwise shows every key.
 MaskSizes guardMask(Array mask, MaskForm form);
 
 /// Checks that `term` rises with the key at ALiBi's slopes. On hidden keys it
-/// may be lower. `lengths` may be null.
+/// may be lower. `lengths` and `firstKeys` may be null.
 void guardAlibi(GraphBuilder &b, mlir::Value term,
                 llvm::ArrayRef<Extent> scores, llvm::ArrayRef<float> slopes,
-                Array lengths);
+                Array lengths, Array firstKeys);
 
 /// Checks that no query that is computed lies so far into the padding that its
 /// window is empty. This replaces the checks from before a change of the ops.

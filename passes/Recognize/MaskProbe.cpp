@@ -43,6 +43,8 @@ struct Probe {
   Row row = Row::Filled;
   /// What a row is filled with, or what separates its documents.
   int64_t value = 1;
+  /// Whether the queries may start later than the probe shows.
+  bool mayBeCut = false;
 
   int64_t getElement(int64_t position, int64_t size) const {
     int64_t middle = size / 2;
@@ -69,6 +71,16 @@ struct Probe {
     });
   }
 
+  bool meets(ArrayRef<RequireOp> requirements) const {
+    return llvm::all_of(requirements, [&](RequireOp op) {
+      return evaluate(op.getLhs()) == evaluate(op.getRhs());
+    });
+  }
+
+  bool isSquare() const {
+    return evaluate(scores[kQuery]) == evaluate(scores[kKey]);
+  }
+
   Position getSize() const {
     Position size;
     llvm::transform(scores, size.begin(),
@@ -89,9 +101,9 @@ struct Sample {
     return values.getElements<float>()[offset];
   }
 
-  bool isMask() const {
-    return llvm::all_of(values.getElements<float>(), [](float value) {
-      return value == 0 || value <= kHidden;
+  bool isMask(double hidden = kHidden) const {
+    return llvm::all_of(values.getElements<float>(), [&](float value) {
+      return value == 0 || value <= hidden;
     });
   }
 };
@@ -259,8 +271,10 @@ static std::optional<Hypothesis> tryProbe(ArrayRef<Value> terms, Probe probe,
   if (!fitsMasks(masks, size, band, /*mayPad=*/false) ||
       (band.isWindow() && !mayHaveWindow(probe.scores)))
     return std::nullopt;
-  hypothesis.causal = band.isCausal();
-  hypothesis.hasWindow = band.isWindow();
+  hypothesis.causal = band.isCausal() && !probe.mayBeCut;
+  hypothesis.hasWindow = band.isWindow() || (band.isCausal() && probe.mayBeCut);
+  hypothesis.hidesWholly = llvm::all_of(
+      masks, [](const Sample &mask) { return mask.isMask(-INFINITY); });
   for (const Sample &mask : masks)
     hypothesis.masks.push_back(mask.term);
   auto readsInput = [&](Value term) {
@@ -272,7 +286,7 @@ static std::optional<Hypothesis> tryProbe(ArrayRef<Value> terms, Probe probe,
 
   // cuDNN has ALiBi only with a plain causal mask.
   for (const Sample &bias : biases) {
-    if (band.isCausal() && !band.isWindow() && !hypothesis.alibi &&
+    if (hypothesis.causal && !hypothesis.hasWindow && !hypothesis.alibi &&
         fitsAlibi(bias, size))
       hypothesis.alibi = bias.term;
     else
@@ -376,12 +390,17 @@ static int64_t chooseLength(ArrayRef<Extent> scores,
   constexpr int64_t usual = 6, block = 64;
   for (int64_t length : {usual, scores[kKey].getConstant().value_or(block),
                          scores[kQuery].getConstant().value_or(block)})
-    if (llvm::all_of(
-            requirements, [probe = Probe{scores, length}](RequireOp op) {
-              return probe.evaluate(op.getLhs()) == probe.evaluate(op.getRhs());
-            }))
+    if (Probe{scores, length}.meets(requirements))
       return length;
   return usual;
+}
+
+/// Whether a long sequence has fewer queries than keys, although the probe has
+/// not. If those are its last ones, a causal mask no longer looks like one.
+static bool hidesCut(Probe probe, ArrayRef<RequireOp> requirements) {
+  Probe longer = {probe.scores, int64_t{1} << 20};
+  return mayHaveWindow(probe.scores) && probe.isSquare() &&
+         !longer.isSquare() && longer.meets(requirements);
 }
 
 Hypothesis headwater::graph::probeTerms(ArrayRef<Value> terms,
@@ -393,6 +412,7 @@ Hypothesis headwater::graph::probeTerms(ArrayRef<Value> terms,
   Hypothesis unexplained = {.others = llvm::to_vector(terms)};
   if (llvm::any_of(size, [](int64_t extent) { return extent <= 0; }))
     return unexplained;
+  probe.mayBeCut = hidesCut(probe, requirements);
   std::optional<Hypothesis> ofOnes = tryProbe(terms, probe, origins);
   if (auto documents = probeDocuments(terms, probe, ofOnes, origins))
     return *documents;

@@ -31,6 +31,8 @@ struct Hypothesis {
   /// length for each row of the batch, and, if `causal`, those past the query.
   llvm::SmallVector<mlir::Value> masks;
   bool causal = false;
+  /// Whether they were seen to hide keys only with -inf.
+  bool hidesWholly = false;
   /// Whether they were also seen to hide keys that are far from the query.
   bool hasWindow = false;
   /// Whether, in place of padding, they hide the other documents of a row.

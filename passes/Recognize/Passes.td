@@ -90,6 +90,9 @@ def SpecializeMasksPass : Pass<"specialize-masks", "mlir::ModuleOp"> {
   let options = [
     Option<"asBias", "as-bias", "bool", "false",
            "Make no hypothesis: every mask stays in the bias">,
+    Option<"leftPadding", "left-padding", "bool", "false",
+           "Let causal masks be padded on both sides, for pack-tokens to take. "
+           "Other masks of the batch stay in the bias">,
     Option<"onlyHalf", "only-half", "bool", "false",
            "Float32 will not be narrowed, so leave it alone">
   ];

@@ -2,6 +2,7 @@
 
 #include "Recognize/Layout.h"
 #include "Recognize/LibraryAttention.h"
+#include "Recognize/MatchSinks.h"
 #include "Recognize/Matching.h"
 
 #include "mlir/Pass/Pass.h"
@@ -86,8 +87,8 @@ struct Scores {
 class Matcher {
 public:
   Matcher(SoftmaxOp softmax, bool inFloat16)
-      : softmax(softmax), inFloat16(inFloat16),
-        logits(space.add(softmax.getInput())),
+      : softmax(softmax), inFloat16(inFloat16), weights(matchSinks(softmax)),
+        logits(space.add(weights.scores)),
         keys(logits.layout[softmax.getAxis()]) {}
 
   bool match() {
@@ -102,7 +103,7 @@ public:
     if (!scores.temperatures.empty() &&
         (inFloat16 || elementTypeOf(query.value).isF16()))
       return false;
-    return matchValue() && assignRoles();
+    return matchValue() && assignRoles() && placeSinks();
   }
 
   void rewrite();
@@ -127,6 +128,7 @@ private:
   bool matchValue();
   Placed climbOperand(Placed placed, bool takesScale);
   bool assignRoles();
+  bool placeSinks();
   Array buildQuery(GraphBuilder &b);
   std::pair<Value, Value> buildBiasAndMask(GraphBuilder &b);
 
@@ -137,12 +139,13 @@ private:
   IndexSpace space;
   SoftmaxOp softmax;
   bool inFloat16;
+  SoftmaxOfKeys weights;
   Placed logits;
   /// The roles of the factors.
   FactorList keys, queries, batch, heads, keyHeads, elements, valueElements;
 
   Scores scores;
-  Placed query, key, value, keep, result;
+  Placed query, key, value, keep, sinks, result;
   double dropoutRatio = 0;
   bool zeroEmptyRows = false;
 };
@@ -299,7 +302,7 @@ bool Matcher::matchQueryAndKey() {
 //===----------------------------------------------------------------------===//
 
 bool Matcher::matchValue() {
-  Placed p = {softmax, logits.layout};
+  Placed p = {weights.probabilities, logits.layout};
   MatMulOp op;
   while (!op) {
     Operation *user = getOnlyUser(p.value);
@@ -387,6 +390,16 @@ bool Matcher::assignRoles() {
   return llvm::all_of(batch, [&](unsigned leaf) { return isShared(leaf); });
 }
 
+/// Any sinks must differ only between heads.
+bool Matcher::placeSinks() {
+  if (!weights.sinks)
+    return true;
+  sinks = {weights.sinks, logits.layout};
+  sinks.layout[softmax.getAxis()].clear();
+  sinks = space.climb(sinks);
+  return !space.hasAny(sinks, batch) && !space.hasAny(sinks, queries);
+}
+
 //===----------------------------------------------------------------------===//
 // Rewriting
 //===----------------------------------------------------------------------===//
@@ -462,7 +475,9 @@ void Matcher::rewrite() {
   Value k = getOperand(key, {batch, keys, keyHeads, elements});
   Value v = getOperand(value, {batch, keys, keyHeads, valueElements});
   auto [bias, mask] = buildBiasAndMask(b);
-  Value kept;
+  Value kept, byHead;
+  if (sinks.value)
+    byHead = space.arrange(b, sinks, {heads});
   if (keep.value)
     kept = space.arrange(b, keep, {batch, heads, queries, keys});
 
@@ -470,9 +485,9 @@ void Matcher::rewrite() {
   auto op = b.create<AttentionOp>(
       ArrayType::get(space.getShape(output), type),
       ArrayType::get(space.getShape({batch, heads, queries}), b.getF32Type()),
-      q, k, v, bias, mask, kept, /*keyLengths=*/Value(),
+      q, k, v, bias, mask, kept, /*keyLengths=*/Value(), /*firstKeys=*/Value(),
       /*queryStarts=*/Value(),
-      /*keyStarts=*/Value(), scores.scale,
+      /*keyStarts=*/Value(), byHead, scores.scale,
       mask ? b.getF64FloatAttr(scores.maskValue) : FloatAttr(), zeroEmptyRows,
       /*causal=*/false, /*alibiSlopes=*/DenseF32ArrayAttr(), dropoutRatio,
       /*dropoutStream=*/IntegerAttr(), /*maxLengths=*/ExtentsAttr(),

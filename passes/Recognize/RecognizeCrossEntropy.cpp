@@ -19,13 +19,26 @@ using namespace headwater::graph;
 // Softmax
 //===----------------------------------------------------------------------===//
 
+/// Whether `value` repeats elements of `x` along `axis`. That is how a maximum
+/// is taken whose gradient goes to only one of several equal elements.
+static bool repeatsElements(Value value, Value x, int64_t axis) {
+  auto spread = value.getDefiningOp<BroadcastOp>();
+  if (!spread || llvm::is_contained(spread.getAxes(), axis))
+    return false;
+  auto choice =
+      skipReshapesAndCasts(spread.getInput()).getDefiningOp<GatherOp>();
+  return choice && choice.getInput() == x;
+}
+
 /// Looks through x - max(x), which a softmax along `axis` does not notice.
 static Value skipShift(Value value, int64_t axis) {
   auto op = value.getDefiningOp<SubOp>();
-  ReduceOp max =
-      op ? matchSpreadReduction(op.getRhs(), Reduction::Max) : nullptr;
+  if (!op)
+    return value;
+  ReduceOp max = matchSpreadReduction(op.getRhs(), Reduction::Max);
   bool isShift =
-      max && max.getInput() == op.getLhs() && max.getAxes() == ArrayRef(axis);
+      max ? max.getInput() == op.getLhs() && max.getAxes() == ArrayRef(axis)
+          : repeatsElements(op.getRhs(), op.getLhs(), axis);
   return isShift ? op.getLhs() : value;
 }
 

@@ -54,11 +54,13 @@ namespace {
 
 /// What stands in for a bias and a mask.
 struct LibraryMasks {
-  Value bias, keyLengths;
+  Value bias, keyLengths, firstKeys;
   /// The rows, as [batch, head, query], whose result is to be zero. May be
   /// null.
   Value emptyRows;
   bool causal = false;
+  /// Whether the queries before `firstKeys` give zeros.
+  bool zeroEmptyRows = false;
   DenseF32ArrayAttr alibiSlopes;
   ExtentsAttr window;
   std::optional<Sequences> documents;
@@ -108,43 +110,6 @@ static Extent readWindow(Array size) {
   return size ? readCount(size, "window") : 0;
 }
 
-static LibraryMasks specialize(GraphBuilder &b, const Hypothesis &hypothesis,
-                               Value filled, ArrayRef<Extent> scores,
-                               bool zeroEmptyRows, Origins &origins) {
-  LibraryMasks result;
-  result.causal = hypothesis.causal;
-  Array lengths;
-  if (!hypothesis.masks.empty() && !isProved(hypothesis, scores)) {
-    Axes full = {kKey};
-    if (hypothesis.causal)
-      full.push_back(kQuery);
-    if (hypothesis.hasDocuments)
-      full = {kBatch, kQuery, kKey};
-    Array mask = addTerms(b, hypothesis.masks, scores, full);
-    MaskSizes sizes =
-        guardMask(mask, {.causal = hypothesis.causal,
-                         .hasWindow = suspectsWindow(hypothesis, scores),
-                         .isPadded = !hypothesis.hasDocuments &&
-                                     origins.has(mask, Origins::Input),
-                         .hasDocuments = hypothesis.hasDocuments});
-    lengths = sizes.lengths;
-    if (sizes.before)
-      result.window = ExtentsAttr::get(
-          b.getContext(), {readWindow(sizes.before), readWindow(sizes.after)});
-    if (sizes.starts)
-      result.documents = measureDocuments(sizes.starts, scores[kQuery]);
-  }
-  if (lengths)
-    result.keyLengths = b.broadcastTo(lengths, scores[kBatch]);
-  if (hypothesis.alibi) {
-    SmallVector<float> slopes = getAlibiSlopes(scores[kHead].getOffset());
-    guardAlibi(b, hypothesis.alibi, scores, slopes, lengths);
-    result.alibiSlopes = b.getDenseF32ArrayAttr(slopes);
-  }
-  buildBias(b, hypothesis, filled, scores, zeroEmptyRows, result);
-  return result;
-}
-
 /// The stream of a mask that is drawn for this attention alone, as a whole.
 static std::optional<int64_t> findDropoutStream(AttentionOp op) {
   for (Value keep = op.getKeep(); keep.hasOneUse() && keep.getDefiningOp();) {
@@ -163,8 +128,9 @@ namespace {
 
 class Specializer {
 public:
-  Specializer(Operation *root, bool asBias)
-      : requirements(collect<RequireOp>(root)), asBias(asBias) {}
+  Specializer(Operation *root, bool asBias, bool padsLeft)
+      : requirements(collect<RequireOp>(root)), asBias(asBias),
+        padsLeft(padsLeft) {}
 
   /// Gives the reason if `op` stays as it is.
   std::optional<StringRef> rewrite(AttentionOp op) {
@@ -190,10 +156,11 @@ public:
           GraphBuilder(op).cast(masks->bias, elementTypeOf(op.getQuery()));
     assign(op.getBiasMutable(), masks->bias);
     assign(op.getKeyLengthsMutable(), masks->keyLengths);
+    assign(op.getFirstKeysMutable(), masks->firstKeys);
     op.getMaskMutable().clear();
     op.getKeepMutable().clear();
     op.setMaskValue(std::nullopt);
-    op.setZeroEmptyRows(false);
+    op.setZeroEmptyRows(masks->zeroEmptyRows);
     op.setCausal(masks->causal);
     op.setWindowAttr(masks->window);
     op.setAlibiSlopesAttr(masks->alibiSlopes);
@@ -214,7 +181,7 @@ private:
     scores.push_back(shapeOf(op.getKey())[1]);
     // Rows without a key cost a pass over the result, so the usual batch has
     // none.
-    bool zeroEmptyRows = asBias && op.getZeroEmptyRows();
+    bool zeroEmptyRows = (asBias || padsLeft) && op.getZeroEmptyRows();
     auto [entry, isNew] = known.try_emplace(
         {op->getBlock(), op.getBias(), op.getMask(), op.getMaskValueAttr(),
          ExtentsAttr::get(op.getContext(), scores), zeroEmptyRows});
@@ -228,29 +195,114 @@ private:
                  mayHide(term, kHidden);
         }))
       return std::nullopt;
-    Hypothesis hypothesis =
-        asBias ? Hypothesis{.others = terms}
-               : probeTerms(terms, scores, requirements, origins);
-    Value filled = op.getMask() ? terms.back() : Value();
-    entry->second =
-        specialize(b, hypothesis, filled, scores, zeroEmptyRows, origins);
+    Hypothesis hypothesis = guess(terms, scores);
+    entry->second = specialize(b, hypothesis, scores, zeroEmptyRows);
+    buildBias(b, hypothesis, op.getMask() ? terms.back() : Value(), scores,
+              zeroEmptyRows, *entry->second);
     return entry->second;
   }
 
+  bool readsInput(ArrayRef<Value> terms) {
+    return llvm::any_of(
+        terms, [&](Value term) { return origins.has(term, Origins::Input); });
+  }
+
+  Hypothesis guess(ArrayRef<Value> terms, ArrayRef<Extent> scores);
+  LibraryMasks specialize(GraphBuilder &b, const Hypothesis &hypothesis,
+                          ArrayRef<Extent> scores, bool zeroEmptyRows);
+  Array getFirstKeys(Array mask);
+
   SmallVector<RequireOp> requirements;
-  bool asBias;
+  bool asBias, padsLeft;
+  /// By the block and the extents of a mask's batch and queries.
+  DenseMap<std::tuple<Block *, Extent, Extent>, Value> firstKeys;
   Origins origins;
   DenseMap<std::tuple<Block *, Value, Value, Attribute, Attribute, unsigned>,
            std::optional<LibraryMasks>>
       known;
 };
 
+} // namespace
+
+Hypothesis Specializer::guess(ArrayRef<Value> terms, ArrayRef<Extent> scores) {
+  Hypothesis none = {.others = llvm::to_vector(terms)};
+  if (asBias)
+    return none;
+  Hypothesis hypothesis = probeTerms(terms, scores, requirements, origins);
+  // A bias would have to move along with the start of each sequence.
+  bool mayStartLate = hypothesis.causal && !hypothesis.hasDocuments &&
+                      hypothesis.others.empty();
+  return padsLeft && !mayStartLate && readsInput(hypothesis.masks) ? none
+                                                                   : hypothesis;
+}
+
+/// Layers that take turns between masks share one value, so that their tokens
+/// are packed once. Each mask's guard checks that it fits.
+Array Specializer::getFirstKeys(Array mask) {
+  GraphBuilder &b = mask.getBuilder();
+  ArrayRef<Extent> shape = shapeOf(mask);
+  Value &first = firstKeys[{b.getBlock(), shape[kBatch], shape[kQuery]}];
+  if (!first)
+    first = findFirstKeys(mask);
+  return b(first);
+}
+
+/// All but the bias.
+LibraryMasks Specializer::specialize(GraphBuilder &b,
+                                     const Hypothesis &hypothesis,
+                                     ArrayRef<Extent> scores,
+                                     bool zeroEmptyRows) {
+  LibraryMasks result;
+  result.causal = hypothesis.causal;
+  Array lengths, first;
+  if (!hypothesis.masks.empty() && !isProved(hypothesis, scores)) {
+    Axes full = {kKey};
+    if (hypothesis.causal)
+      full.push_back(kQuery);
+    if (hypothesis.hasDocuments)
+      full = {kBatch, kQuery, kKey};
+    Array mask = addTerms(b, hypothesis.masks, scores, full);
+    bool isPadded = !hypothesis.hasDocuments && readsInput(hypothesis.masks);
+    if (isPadded && padsLeft) {
+      first = getFirstKeys(mask);
+      result.firstKeys = b.broadcastTo(first, scores[kBatch]);
+      result.zeroEmptyRows = zeroEmptyRows && hypothesis.hidesWholly;
+      if (result.zeroEmptyRows)
+        guardEmptyRows(mask, first);
+      else
+        assumeAll(equal(first, 0), kNoQueryInPadding);
+    }
+    MaskSizes sizes =
+        guardMask(mask, {.causal = hypothesis.causal,
+                         .hasWindow = suspectsWindow(hypothesis, scores),
+                         .isPadded = isPadded,
+                         .hasDocuments = hypothesis.hasDocuments,
+                         .firstKeys = first});
+    lengths = sizes.lengths;
+    if (sizes.before)
+      result.window = ExtentsAttr::get(
+          b.getContext(), {readWindow(sizes.before), readWindow(sizes.after)});
+    if (sizes.starts)
+      result.documents = measureDocuments(sizes.starts, scores[kQuery]);
+  }
+  if (lengths)
+    result.keyLengths = b.broadcastTo(lengths, scores[kBatch]);
+  if (hypothesis.alibi) {
+    SmallVector<float> slopes = getAlibiSlopes(scores[kHead].getOffset());
+    guardAlibi(b, hypothesis.alibi, scores, slopes, lengths, first);
+    result.alibiSlopes = b.getDenseF32ArrayAttr(slopes);
+  }
+  return result;
+}
+
+namespace {
+
 struct SpecializeMasks
     : headwater::impl::SpecializeMasksPassBase<SpecializeMasks> {
   using Base::Base;
 
   void runOnOperation() override {
-    Specializer specializer(getOperation(), asBias);
+    Specializer specializer(getOperation(), asBias, leftPadding);
     for (AttentionOp op : collect<AttentionOp>(getOperation())) {
       if (op.getCausal() || op.getKeyLengths() || op.getAlibiSlopes() ||
           op.getWindow() || op.getQueryStarts() ||

@@ -132,9 +132,11 @@ Visibility Liveness::getVisibility(AttentionOp op) {
   visibility.shape = {query[0], query[2], query[1], shapeOf(op.getKey())[1]};
   Value mask = op.getMask(), bias = op.getBias(), lengths = op.getKeyLengths();
   if (op.getCausal() || lengths || op.getWindow()) {
-    if (!mask && (!lengths || isEarly(lengths))) {
+    Value first = op.getFirstKeys();
+    if (!mask && (!lengths || isEarly(lengths)) && (!first || isEarly(first))) {
       visibility.causal = op.getCausal();
       visibility.keyLengths = lengths;
+      visibility.firstKeys = first;
     }
     return visibility;
   }
@@ -199,8 +201,8 @@ Operation *Liveness::hoistEarlyValues(Block &body) {
     if (auto attention = dyn_cast<AttentionOp>(op);
         attention && crossesAttention) {
       Visibility visibility = getVisibility(attention);
-      for (Value value :
-           {visibility.mask, visibility.bias, visibility.keyLengths})
+      for (Value value : {visibility.mask, visibility.bias,
+                          visibility.keyLengths, visibility.firstKeys})
         addRoot(value);
     }
   }

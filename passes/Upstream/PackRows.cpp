@@ -30,7 +30,7 @@ class Packer {
 public:
   Packer(Block &body, bool crossesAttention, bool bucket)
       : liveness(body, crossesAttention, bucket), sets(liveness.getSets()),
-        bucket(bucket) {}
+        crossesAttention(crossesAttention), bucket(bucket) {}
 
   void visit(Operation *op);
   void report(Verbosity verbosity) const;
@@ -54,12 +54,14 @@ private:
 
   Liveness liveness;
   RowSets &sets;
-  bool bucket;
+  bool crossesAttention, bucket;
   /// The form in which a value is now computed, and those copied from it.
   DenseMap<Value, Form> packed;
   DenseMap<Value, SmallVector<Form, 1>> copies;
   /// Values with rows that the original graph does not have.
   DenseSet<Value> altered;
+  /// The sets that a guard keeps out of the padding on the left.
+  DenseSet<RowSet *> guarded;
 };
 
 } // namespace
@@ -227,6 +229,13 @@ static void boundLengths(GraphBuilder &b, AttentionOp op, Shape bounds,
   }
 }
 
+static void dropFirstKeys(AttentionOp op) {
+  if (!op.getFirstKeys())
+    return;
+  op.getFirstKeysMutable().clear();
+  op.setZeroEmptyRows(false);
+}
+
 bool Packer::packAttention(GraphBuilder &b, AttentionOp op) {
   auto [queries, keys] = liveness.getSequences(op);
   if (!queries)
@@ -250,10 +259,17 @@ bool Packer::packAttention(GraphBuilder &b, AttentionOp op) {
   };
   Value queryStarts = getStarts(queries), keyStarts = getStarts(keys);
   Value lengths = op.getKeyLengths();
+  if (Value first = op.getFirstKeys()) {
+    lengths = early(lengths) - early(first);
+    if (!op.getZeroEmptyRows() && guarded.insert(queries).second)
+      assumeAll(equal(early(queries->mask), early(queries->inside)),
+                kNoQueryInPadding);
+  }
   if (lengths)
     lengths = min(early(lengths), early.cast(keys->lengths, i32));
 
   auto ragged = cast<AttentionOp>(b.clone(*op));
+  dropFirstKeys(ragged);
   ragged.getQueryMutable().assign(query);
   ragged.getKeyMutable().assign(key);
   ragged.getValueMutable().assign(value);
@@ -298,6 +314,11 @@ void Packer::visit(Operation *op) {
   auto attention = dyn_cast<AttentionOp>(op);
   if (attention ? packAttention(b, attention) : packByRule(b, op))
     return;
+  // No library could take it, so such a batch is left to another variant.
+  if (attention && attention.getFirstKeys() && crossesAttention) {
+    assumeAll(equal(b(attention.getFirstKeys()), 0), kNoQueryInPadding);
+    dropFirstKeys(attention);
+  }
   if (readsAltered(op, nullptr))
     altered.insert_range(op->getResults());
   if (auto gather = dyn_cast<GatherOp>(op))
@@ -323,6 +344,10 @@ static void packRows(ModuleOp module, bool crossesAttention, bool bucket,
     if (function.isExternal())
       continue;
     Block &body = function.front();
+    // The packer makes these anew, for the queries that it finds live.
+    for (AssumeOp guard : llvm::make_early_inc_range(body.getOps<AssumeOp>()))
+      if (crossesAttention && guard.getDescription() == kNoQueryInPadding)
+        guard.erase();
     Packer packer(body, crossesAttention, bucket);
     for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body)))
       packer.visit(op);

@@ -220,13 +220,26 @@ static Array getSeenKeys(GraphBuilder &b, const Visibility &visibility,
   return b.reduce(Reduction::Max, sees, {1, 2});
 }
 
-RowSet *RowSets::addPrefix(Array lengths, Extent maxLength, Cause *cause,
-                           ArrayRef<RowSet *> subsets) {
-  lengths = min(max(lengths, 1), b.splatExtent(maxLength, typeOf(lengths)));
-  Shape shape = {shapeOf(lengths)[0], maxLength};
-  RowSet *set = add(less(b.iota(shape, 1), b.broadcast(lengths, shape, 0)),
-                    cause, subsets);
-  set->lengths = lengths;
+RowSet *RowSets::addPrefix(AttentionOp op, Array ends, Extent maxLength,
+                           RowSet *subset) {
+  Value firstKeys = op.getFirstKeys();
+  Array first = firstKeys ? b.cast(firstKeys, b.getI64Type()) : Array();
+  ends = min(first ? max(ends, first + 1) : max(ends, 1),
+             b.splatExtent(maxLength, typeOf(ends)));
+  Shape shape = {shapeOf(ends)[0], maxLength};
+  Array inside = less(b.iota(shape, 1), b.broadcast(ends, shape, 0));
+  if (first)
+    inside =
+        inside & lessOrEqual(b.broadcast(first, shape, 0), b.iota(shape, 1));
+  RowSet *set = add(inside, addCause(op),
+                    subset ? ArrayRef(subset) : ArrayRef<RowSet *>());
+  set->lengths = first ? ends - first : ends;
+  if (first) {
+    set->firstKeys = firstKeys;
+    set->inside = set->mask;
+    if (subset)
+      set->mask = b(set->inside) | b(subset->mask);
+  }
   return set;
 }
 
@@ -239,9 +252,10 @@ static Array getEnds(GraphBuilder &b, RowSet *rows, ArrayRef<Extent> shape) {
 
 RowSet *RowSets::getPrefix(AttentionOp op, RowSet *rows) {
   ArrayRef<Extent> shape = shapeOf(op.getQuery()).take_front(2);
-  if (rows->lengths && shapeOf(rows->lengths)[0] == shape[0])
+  if (rows->lengths && shapeOf(rows->lengths)[0] == shape[0] &&
+      rows->firstKeys == op.getFirstKeys())
     return rows;
-  RowSet *&set = lookUp('p', {rows, keyOf(shape)});
+  RowSet *&set = lookUp('p', {rows, keyOf(shape), op.getFirstKeys().getImpl()});
   b.setLoc(op.getLoc());
   if (set)
     return set;
@@ -254,7 +268,7 @@ RowSet *RowSets::getPrefix(AttentionOp op, RowSet *rows) {
     ends = where(lessOrEqual(whole - spared, b.reduce(Reduction::Min, ends, 0)),
                  whole, ends);
   }
-  return set = addPrefix(ends, shape[1], addCause(op), rows);
+  return set = addPrefix(op, ends, shape[1], rows);
 }
 
 RowSet *RowSets::getVisibleKeys(AttentionOp op, const Visibility &visibility) {
@@ -264,8 +278,8 @@ RowSet *RowSets::getVisibleKeys(AttentionOp op, const Visibility &visibility) {
   b.setLoc(op.getLoc());
   if (visibility.isGeneral())
     return set = add(getSeenKeys(b, visibility, nullptr), addCause(op));
-  set = addPrefix(b.cast(visibility.keyLengths, b.getI64Type()),
-                  visibility.shape[3], addCause(op));
+  set = addPrefix(op, b.cast(visibility.keyLengths, b.getI64Type()),
+                  visibility.shape[3]);
   Visibility self = visibility;
   self.shape[2] = self.shape[3];
   set->closedUnder = {self};
@@ -286,8 +300,8 @@ RowSet *RowSets::getClosure(AttentionOp op, const Visibility &visibility,
   if (!visibility.isGeneral()) {
     Array ends = getEnds(b, rows, shape);
     Array keys = b.cast(visibility.keyLengths, b.getI64Type());
-    set = addPrefix(where(less(0, ends), max(ends, keys), 0), shape[1],
-                    addCause(op), rows);
+    set =
+        addPrefix(op, where(less(0, ends), max(ends, keys), 0), shape[1], rows);
     set->closedUnder = {visibility};
     return set;
   }
@@ -364,6 +378,12 @@ Cut RowSets::pack(RowSet *rows, ArrayRef<SubAxis> axes) {
     Extent length = shapeOf(mask)[0];
     Array ones = b.cast(mask, b.getI64Type()), all = b.iota(length);
     Array place = b.make<CumSumOp>(ones, 0, /*reverse=*/false) - 1;
+    if (rows->inside && rows->inside != rows->mask) {
+      Array inside = b.cast(rows->inside, b.getI64Type());
+      Array before = b.make<CumSumOp>(inside, 0, /*reverse=*/false);
+      Array after = b.broadcast(b.sumAll(inside), length, {}) - before;
+      place = where(b(rows->inside), before - 1, place + after);
+    }
 
     // Spare rows repeat a real one, so they are as finite as it is. Nothing
     // reads what comes of them, so their gradient is zero.

@@ -21,7 +21,7 @@ struct Visibility {
   bool zeroEmptyRows = false, isDouble = false;
   /// The form for libraries.
   bool causal = false;
-  mlir::Value keyLengths;
+  mlir::Value keyLengths, firstKeys;
   /// The scores' shape: [batch, head, query, key].
   graph::Shape shape;
 
@@ -50,6 +50,10 @@ struct RowSet {
   llvm::SmallVector<Visibility, 0> closedUnder = {};
   /// If the rows are the first ones of each sequence: how many, as i64[batch].
   mlir::Value lengths = {};
+  /// With an attention's `firstKeys`, the sequences start there, and `inside`
+  /// is the mask of their rows. Any others are packed after all of those, where
+  /// a ragged attention gives zeros.
+  mlir::Value firstKeys = {}, inside = {};
 
   /// These exist once the set is packed. `index` lists its rows, and then
   /// repeats the last one up to the capacity. `position` gives each row's place
@@ -92,7 +96,8 @@ public:
   /// libraries, it has `lengths`.
   RowSet *getClosure(graph::AttentionOp op, const Visibility &visibility,
                      RowSet *rows);
-  /// Each sequence's rows up to its last one in `rows`, and at least one.
+  /// `rows`, and each sequence's rows from its start up to its last one among
+  /// them, of which there is at least one.
   RowSet *getPrefix(graph::AttentionOp op, RowSet *rows);
 
   /// A count that is 1 if every sequence has as many queries, and as many keys
@@ -112,8 +117,8 @@ private:
 
   RowSet *add(mlir::Value mask, Cause *cause,
               llvm::ArrayRef<RowSet *> subsets = {});
-  RowSet *addPrefix(graph::Array lengths, Extent maxLength, Cause *cause,
-                    llvm::ArrayRef<RowSet *> subsets = {});
+  RowSet *addPrefix(graph::AttentionOp op, graph::Array ends, Extent maxLength,
+                    RowSet *subset = nullptr);
   Cause *addCause(mlir::Operation *op);
   /// The entry of the cache for a kind of set and its ingredients.
   RowSet *&lookUp(char kind, const Key &ingredients);

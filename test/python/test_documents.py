@@ -1,13 +1,12 @@
 """Rows that hold several documents, each of which a GPU's library takes as a sequence."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from test_windows import WIDTH, compare, get_distance
 from torch import nn
+from torch_models import assert_same_gradients_in_half
 
 SEPARATOR = 7
 ROWS = [[9, 1, 17, 13], [40], [20, 2, 18]]
@@ -118,20 +117,13 @@ def test_many_tiny_documents_beside_a_long_one_keep_the_mask(headwater):
 
 @pytest.mark.parametrize("settings", [{"model_type": "llama"}, {"model_type": "mistral", "sliding_window": 8}], ids=str)
 def test_the_flattening_collator(package, device, settings):
-    from headwater.torch import Module
-
     if device != "cuda":
         pytest.skip("PyTorch's tensors are on a real device")
     sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, vocab_size=50)
     config = transformers.AutoConfig.for_model(**settings, **sizes, num_key_value_heads=2, use_cache=False)
-    model = transformers.AutoModelForCausalLM.from_config(config).cuda()
-    own = copy.deepcopy(model)
-    compiled = Module(own, precision="fp16", strict=True)
-    for lengths in [30, 5, 200], [17], [9] * 11:
-        documents = [{"input_ids": torch.randint(50, (length,)).tolist()} for length in lengths]
-        batch = {name: value.cuda() for name, value in transformers.DataCollatorWithFlattening()(documents).items()}
-        for either in model, compiled:
-            either.zero_grad()
-            (64 * either(**batch).loss).backward()
-        for weight, exact in zip(own.parameters(), model.parameters()):
-            assert (weight.grad - exact.grad).norm() < 1e-2 * exact.grad.norm()
+    collate = transformers.DataCollatorWithFlattening()
+    batches = [
+        collate([{"input_ids": torch.randint(50, (length,)).tolist()} for length in lengths])
+        for lengths in ([30, 5, 200], [17], [9] * 11)
+    ]
+    assert_same_gradients_in_half(transformers.AutoModelForCausalLM.from_config(config), batches)

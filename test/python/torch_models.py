@@ -75,3 +75,17 @@ def observe(model, args, kwargs):
 def assert_agrees(compiled, eager, *args, **kwargs):
     for actual, expected in zip(observe(compiled, args, kwargs), observe(eager, args, kwargs), strict=True):
         assert_close(actual, expected)
+
+
+def assert_same_gradients_in_half(model, batches):
+    """Compares a Hugging Face model on a GPU with a copy that is compiled for float16."""
+    from headwater.torch import Module
+
+    own = copy.deepcopy(model.cuda())
+    compiled = Module(own, precision="fp16", strict=True)
+    for batch in batches:
+        for either in model, compiled:
+            either.zero_grad()
+            (64 * either(**move(dict(batch), "cuda")).loss).backward()
+        for (name, weight), exact in zip(own.named_parameters(), model.parameters()):
+            assert (weight.grad - exact.grad).norm() < 1e-2 * exact.grad.norm(), name

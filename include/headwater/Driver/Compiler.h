@@ -88,7 +88,8 @@ private:
                                    Statistics *statistics);
   absl::Status addEvaluation(mlir::ModuleOp module, PipelineOptions pipeline);
   /// Weakens `assumptions` by one step, and gives the variant for those.
-  absl::StatusOr<Module> transformNext(Job job, Assumptions &assumptions);
+  absl::StatusOr<Module> transformNext(Job job, Assumptions &assumptions,
+                                       bool mayPadLeft);
   absl::StatusOr<ProgramBytes>
   compileVariants(Job job, llvm::ArrayRef<mlir::ModuleOp> variants);
 

@@ -294,8 +294,11 @@ static AxisRule getAttentionRule(Op op) {
   for (Value mask : {op.getMask(), op.getKeep()})
     if (mask)
       rule.operands.push_back(scores);
-  if (op.getKeyLengths())
-    rule.operands.push_back({batch});
+  for (Value bounds : {op.getKeyLengths(), op.getFirstKeys()})
+    if (bounds)
+      rule.operands.push_back({batch});
+  if (op.getSinks())
+    rule.operands.push_back({heads});
   if (isGrad) {
     rule.operands.append({output, logSumExp, output});
     rule.results = {query, key, value};

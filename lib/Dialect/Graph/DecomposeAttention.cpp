@@ -121,10 +121,11 @@ struct Forward {
         query(queryPacking.unpack(op.getQuery())),
         key(keyPacking.unpack(op.getKey())),
         value(keyPacking.unpack(op.getValue())),
-        scores(hide(addBiases(getScaledScores()))),
-        probabilities(getProbabilities()), keep(op.getKeep()) {
+        scores(appendSinks(hide(addBiases(getScaledScores())))),
+        probabilities(b.sliceAxis(getProbabilities(), 3, 0, shapeOf(key)[1])),
+        keep(op.getKeep()) {
     if (std::optional<int64_t> stream = op.getDropoutStream())
-      keep = b.make<RandomMaskOp>(getBoolsLike(scores.getType()),
+      keep = b.make<RandomMaskOp>(getBoolsLike(typeOf(probabilities)),
                                   op.getDropoutRatio(), *stream);
   }
 
@@ -201,6 +202,13 @@ private:
     // An empty sequence sees one key of zeros, so that it yields no NaN.
     if (Array lengths = keyPacking.getLengths())
       keepBefore(max(lengths, 1));
+    // A finite fill keeps NaN from a query that is left only padding.
+    constexpr double far = -1e30;
+    if (Value firsts = op.getFirstKeys()) {
+      Array first = b.broadcast(b.cast(firsts, b.getI64Type()), shape, 0);
+      input = where(lessOrEqual(first, b.iota(shape, 3)), input,
+                    op.getZeroEmptyRows() ? -INFINITY : far);
+    }
     std::optional<ArrayRef<Extent>> window = op.getWindow();
     if (!window)
       return input;
@@ -211,9 +219,18 @@ private:
     Array distance = getDistance(shape);
     Array isNear = isWithin(-distance, window->front()) &
                    isWithin(distance, window->back());
-    // A finite fill keeps NaN from a query whose window holds only padding.
-    constexpr double far = -1e30;
-    return where(b.broadcast(isNear, shape, {2, 3}), input, far);
+    // It must not bring back a key of a query that is to give zeros.
+    return where(b.broadcast(isNear, shape, {2, 3}), input,
+                 op.getZeroEmptyRows() ? -INFINITY : far);
+  }
+
+  Array appendSinks(Array input) {
+    if (!op.getSinks())
+      return input;
+    Shape shape(shapeOf(input));
+    shape.back() = 1;
+    Array sinks = b.cast(op.getSinks(), elementTypeOf(input));
+    return b.concat({input, b.broadcast(sinks, shape, 1)}, 3);
   }
 
   Array getProbabilities() {

@@ -326,6 +326,10 @@ LogicalResult AttentionOp::verify() {
     return emitOpError("expects a window of two extents");
   if (getMask() && !getMaskValue())
     return emitOpError("has a mask but no maskValue");
+  if (getFirstKeys() &&
+      (!getCausal() || !getKeyLengths() || getBias() || isPacked))
+    return emitOpError("expects firstKeys with causal and keyLengths, and with "
+                       "no bias or starts");
 
   ArrayRef<Extent> query = shapeOf(getQuery()), value = shapeOf(getValue());
   Type type = elementTypeOf(getQuery());
@@ -344,6 +348,9 @@ LogicalResult AttentionOp::verify() {
     if (failed(expectShape(*this, "its bias", bias, shape)))
       return failure();
   }
+  if (getSinks() &&
+      failed(expectShape(*this, "its sinks", getSinks(), query[2])))
+    return failure();
   if (failed(expectType(*this, "its key", getKey(),
                         {query[0], value[1], value[2], query[3]}, type)) ||
       failed(expectType(*this, "its value", getValue(),

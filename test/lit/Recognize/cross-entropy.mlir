@@ -74,3 +74,16 @@ func.func @a_choice_along_another_axis_is_no_loss(%x: !x, %labels: !labels) -> !
   %chosen = graph.gather check %log [0, -1] at %labels [0] : !x, !labels -> !row
   return %chosen : !row
 }
+
+// CHECK-LABEL: func @a_shift_by_an_element_of_each_row
+// CHECK: %[[SHIFTED:.*]] = graph.sub
+// CHECK: graph.softmax %arg0 axis 1
+// CHECK: graph.softmax %[[SHIFTED]] axis 0
+func.func @a_shift_by_an_element_of_each_row(%x: !x, %labels: !labels) -> (!x, !x) {
+  %chosen = graph.gather check %x [0, -1] at %labels [0] : !x, !labels -> !row
+  %spread = graph.broadcast %chosen [0] : !row -> !x
+  %shifted = graph.sub %x, %spread : !x
+  %rows = graph.softmax %shifted axis 1 : !x
+  %columns = graph.softmax %shifted axis 0 : !x
+  return %rows, %columns : !x, !x
+}

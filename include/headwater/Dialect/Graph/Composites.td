@@ -97,7 +97,8 @@ defvar kAttentionOperands = (ins
   Graph_FloatArray:$query, Graph_FloatArray:$key, Graph_FloatArray:$value,
   Optional<Graph_FloatArray>:$bias, Optional<Graph_BoolArray>:$mask,
   Optional<Graph_BoolArray>:$keep, Optional<Graph_IntArray>:$keyLengths,
-  Optional<Graph_IntArray>:$queryStarts, Optional<Graph_IntArray>:$keyStarts);
+  Optional<Graph_IntArray>:$firstKeys, Optional<Graph_IntArray>:$queryStarts,
+  Optional<Graph_IntArray>:$keyStarts, Optional<Graph_FloatArray>:$sinks);
 
 defvar kAttentionAttributes = (ins
   Graph_Double:$scale, OptionalAttr<Graph_Double>:$maskValue,
@@ -110,8 +111,9 @@ defvar kAttentionAttributes = (ins
 
 defvar kAttentionFormat = [{
   $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`keep` $keep^)?
-  (`key_lengths` $keyLengths^)? (`query_starts` $queryStarts^)?
-  (`key_starts` $keyStarts^)?
+  (`key_lengths` $keyLengths^)? (`first_keys` $firstKeys^)?
+  (`query_starts` $queryStarts^)? (`key_starts` $keyStarts^)?
+  (`sinks` $sinks^)?
 }];
 
 def Graph_AttentionOp
@@ -129,6 +131,8 @@ def Graph_AttentionOp
         result = dropout(p, keep, dropoutRatio) . value
 
     `logSumExp` is float32[batch, head, query], for the gradient alone.
+    `sinks`, [head], gives each row one more score, whose value is zero. It
+    counts in the softmax and in `logSumExp`.
 
     That general form is exact for every mask. The rest is for libraries:
 
@@ -137,6 +141,10 @@ def Graph_AttentionOp
       position, or its second after it. An extent of 0 hides none. A query that
       is left without a key has an unspecified result.
     - `keyLengths`, i32[batch], each at least 1, hides the keys from there on.
+    - `firstKeys`, i32[batch], hides the keys before those. Each is below its
+      length and the number of queries. It needs `causal`, and a library takes
+      it only once `pack-tokens` has made sequences of it. A query that is left
+      without a key has an unspecified result, unless `zeroEmptyRows`.
     - `alibiSlopes` adds slopes[head] * (key - query) to the scores.
     - `dropoutStream` stands in for `keep`; the library draws the mask.
     - With `queryStarts` and `keyStarts`, i32[sequences + 1], the batch is 1,

@@ -4,6 +4,7 @@ headwater_stage(
   CallLibraries.cpp
   MatchGelu.cpp
   Sinks.cpp
+  SpelledOutProducts.cpp
   SplitQueries.cpp
   StridedView.cpp
 )

@@ -1,6 +1,7 @@
 #include "AttentionLayout.h"
 #include "MatchGelu.h"
 #include "Sinks.h"
+#include "SpelledOutProducts.h"
 #include "SplitQueries.h"
 #include "StridedView.h"
 
@@ -35,33 +36,6 @@ static Axes join(ArrayRef<Axes> groups) {
 //===----------------------------------------------------------------------===//
 // Products
 //===----------------------------------------------------------------------===//
-
-/// sum(broadcast(x) * broadcast(y)) -> matmul(x, y), if each element of both
-/// serves many results. This comes late, so that the product keeps its type.
-static void matchSpelledOutProduct(ReduceOp op) {
-  auto terms = op.getInput().getDefiningOp<MulOp>();
-  if (op.getKind() != Reduction::Sum || !terms || !elementTypeOf(op).isF32())
-    return;
-  auto lhs = terms->getOperand(0).getDefiningOp<BroadcastOp>();
-  auto rhs = terms->getOperand(1).getDefiningOp<BroadcastOp>();
-  if (!lhs || !rhs)
-    return;
-  constexpr double leastSide = 16;
-  ArrayRef<Extent> shape = shapeOf(terms);
-  Axes columns = getAxes(std::ssize(shape), lhs.getAxes());
-  Axes rows = getAxes(std::ssize(shape), rhs.getAxes());
-  Axes sides = join({rows, columns, Axes(op.getAxes())});
-  llvm::sort(sides);
-  if (std::ranges::adjacent_find(sides) != sides.end())
-    return;
-  for (ArrayRef<int64_t> side :
-       {ArrayRef(rows), ArrayRef(columns), op.getAxes()})
-    if (product(select(shape, side)).estimate() < leastSide)
-      return;
-  op.replaceAllUsesWith(GraphBuilder(op).matmul(
-      lhs.getInput(), lhs.getAxes(), rhs.getInput(), rhs.getAxes(),
-      getAxes(std::ssize(shape), op.getAxes())));
-}
 
 namespace {
 struct Factor {
@@ -398,7 +372,11 @@ struct CallLibraries : headwater::impl::CallLibrariesPassBase<CallLibraries> {
 
   void lower(Operation *op) {
     if (auto matmul = dyn_cast<MatMulOp>(op)) {
-      if (matmul.getType().isFloat() && !elementTypeOf(matmul).isF64())
+      if (!matmul.getType().isFloat() || elementTypeOf(matmul).isF64())
+        return;
+      if (isOfTinyMatrices(matmul))
+        spellOut(matmul);
+      else
         callMatmul(matmul, getOptions());
     } else if (auto attention = dyn_cast<AttentionOp>(op)) {
       callAttention(attention);

@@ -150,6 +150,15 @@ def rotary(net, x, ids):
     return *map(torch.view_as_real, products), mixed.real, mixed.imag
 
 
+def tiny_products(net, x, ids):
+    matrices = x.unflatten(-1, (2, 3))
+    return (
+        matrices @ matrices.mT.sin(),
+        matrices @ x[..., :3, None],
+        torch.einsum("bsij,bski->sbkj", matrices, matrices.mT),
+    )
+
+
 def mapped(net, x, ids):
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
@@ -201,6 +210,7 @@ CASES = {
         recurrent, lstm=nn.LSTM(6, 4, batch_first=True, bidirectional=True), gru=nn.GRU(6, 4, 2, batch_first=True)
     ),
     "rotary": lambda: Net(rotary, turns=torch.randn(6, 3, dtype=torch.complex64)),
+    "tiny_products": lambda: Net(tiny_products),
     "mapped": lambda: Net(mapped),
     "groups": lambda: Net(groups, experts=nn.Parameter(torch.randn(6, 8, 8))),
     "pointwise": lambda: Net(pointwise),

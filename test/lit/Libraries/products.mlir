@@ -98,3 +98,13 @@ func.func @spelled_out(%x: !graph.array<f32[n, 20, 32]>, %y: !graph.array<f32[n,
   %3 = graph.reduce sum %2 [3] : <f32[n, 20, 24, 32]> -> <f32[n, 20, 24]>
   return %3 : !graph.array<f32[n, 20, 24]>
 }
+
+// CHECK-LABEL: func @very_many_tiny_matrices_are_left_to_a_kernel
+// CHECK-NOT:   plan.matmul
+// CHECK:       graph.mul {{.*}} : <f32[n, 4096, 3, 5, 4]>
+// CHECK-NEXT:  graph.reduce sum %{{.*}} [4]
+// CHECK-NOT:   plan.matmul
+func.func @very_many_tiny_matrices_are_left_to_a_kernel(%x: !graph.array<bf16[n, 4096, 3, 4]>, %y: !graph.array<bf16[n, 4096, 4, 5]>) -> !graph.array<bf16[n, 4096, 3, 5]> {
+  %0 = graph.matmul "abce,abed->abcd" %x, %y : <bf16[n, 4096, 3, 4]>, <bf16[n, 4096, 4, 5]> -> <bf16[n, 4096, 3, 5]>
+  return %0 : !graph.array<bf16[n, 4096, 3, 5]>
+}

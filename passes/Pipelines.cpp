@@ -47,9 +47,10 @@ public:
   void fuse();
   void schedule();
 
-  /// The parts of `upstream` that need no loss.
+  /// The parts of `upstream`.
   void upstreamSlices();
   void specializeMasks();
+  void selectRows(StringRef pass);
   /// The stages of training that come before the gradients.
   void forward();
   void differentiate(bool scaleLoss);
@@ -203,13 +204,16 @@ void Stages::specializeMasks() {
                           keepsFloat32()));
 }
 
+void Stages::selectRows(StringRef pass) {
+  rewrite(pass, llvm::formatv("{0} bucket={1}", getReports(),
+                              options.device.has_value()));
+}
+
 void Stages::upstream() {
-  std::string rows =
-      llvm::formatv("{0} bucket={1}", getReports(), options.device.has_value());
   upstreamSlices();
-  rewrite("skip-ignored-labels", rows);
+  selectRows("skip-ignored-labels");
   specializeMasks();
-  rewrite("pack-tokens", rows);
+  selectRows("pack-tokens");
 }
 
 void Stages::settleAttention() {
@@ -374,6 +378,8 @@ void headwater::buildInferencePipeline(OpPassManager &manager,
   stages.recognize();
   stages.upstreamSlices();
   stages.specializeMasks();
+  if (options.assumptions == Assumptions::LeftPadding)
+    stages.selectRows("pack-tokens");
   stages.precision();
   stages.lower();
 }

@@ -172,19 +172,19 @@ absl::StatusOr<Compiler::Module> Compiler::transform(Job job,
 }
 
 /// Whether a variant for padding on the left would gain over one for any mask.
-static bool packsCausalAttention(ModuleOp usual) {
+static bool mayPadLeft(ModuleOp usual, const PipelineOptions &pipeline) {
   auto find = [](AttentionOp op) {
-    return op.getCausal() && op.getKeyLengths() && op.getQueryStarts() &&
-                   !op.getBias()
+    return op.getCausal() && op.getKeyLengths() && !op.getBias()
                ? WalkResult::interrupt()
                : WalkResult::advance();
   };
-  return usual.walk(find).wasInterrupted();
+  return !llvm::is_contained(pipeline.disabledPasses, "pack-tokens") &&
+         usual.walk(find).wasInterrupted();
 }
 
 absl::StatusOr<Compiler::Module>
-Compiler::transformNext(Job job, Assumptions &assumptions, bool mayPadLeft) {
-  if (assumptions == Assumptions::Usual && mayPadLeft)
+Compiler::transformNext(Job job, Assumptions &assumptions, bool padsLeft) {
+  if (assumptions == Assumptions::Usual && padsLeft)
     assumptions = Assumptions::LeftPadding;
   else if (assumptions < Assumptions::AnyMask)
     assumptions = Assumptions::AnyMask;
@@ -245,7 +245,7 @@ absl::StatusOr<ProgramBytes> Compiler::compile(Job job, ModuleOp module,
          variants.back().walk(guards).wasInterrupted()) {
     ABSL_ASSIGN_OR_RETURN(
         owners.emplace_back(),
-        transformNext(job, assumptions, packsCausalAttention(module)));
+        transformNext(job, assumptions, mayPadLeft(module, options.pipeline)));
     variants.push_back(*owners.back());
   }
   return compileVariants(job, variants);
@@ -261,10 +261,10 @@ SessionOptions Compiler::getSessionOptions(Job job, ModuleOp module) {
           },
           .compileFallback =
               [this, job, assumptions = options.pipeline.assumptions,
-               mayPadLeft = packsCausalAttention(
-                   module)]() mutable -> absl::StatusOr<ProgramBytes> {
+               padsLeft = mayPadLeft(module, options.pipeline)]() mutable
+              -> absl::StatusOr<ProgramBytes> {
             ABSL_ASSIGN_OR_RETURN(Module general,
-                                  transformNext(job, assumptions, mayPadLeft));
+                                  transformNext(job, assumptions, padsLeft));
             return compileVariants(job, *general);
           }};
 }

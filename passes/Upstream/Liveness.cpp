@@ -299,6 +299,9 @@ void Liveness::visitAttention(AttentionOp op, LiveRows live,
   SubAxes keyAxes = getWholeAxes(key, {0, 1});
   Visibility visibility = getVisibility(op);
   RowSet *queries = live.axes == queryAxes ? live.rows : nullptr;
+  // Only as sequences can a library take padding on the left.
+  if (!queries && !queryAxes.empty() && visibility.firstKeys)
+    queries = sets.getAll(query[0] * query[1]);
 
   // Where queries and keys are the same tokens, one set serves every layer.
   bool isSelf =

@@ -51,6 +51,13 @@ static Array getNonZero(GraphBuilder &b, Value value) {
   return b.cast(value, b.getI1Type());
 }
 
+RowSet *RowSets::getAll(Extent count) {
+  RowSet *&set = lookUp('a', {keyOf(Shape{count})});
+  if (!set)
+    set = add(b.splat(1, ArrayType::get(count, b.getI1Type())), nullptr);
+  return set;
+}
+
 RowSet *RowSets::getLabelled(CrossEntropyOp op) {
   Value labels = op.getLabels();
   int64_t ignored = op.getIgnoreIndexAttr().getInt();

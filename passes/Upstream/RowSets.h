@@ -73,6 +73,7 @@ public:
   RowSets(mlir::Operation *before, Dependencies &dependencies, bool bucket)
       : b(before), dependencies(dependencies), bucket(bucket) {}
 
+  RowSet *getAll(Extent count);
   /// The rows whose label is not the one to ignore.
   RowSet *getLabelled(graph::CrossEntropyOp op);
   /// The rows in which `gate`, which `op` applies, is zero or is not.

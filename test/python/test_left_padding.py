@@ -1,10 +1,11 @@
 """Causal attention over rows that are padded on the left, which a GPU's library takes as packed sequences."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from test_windows import WIDTH, compare, get_distance
+from test_windows import WIDTH, compare, export, get_distance
 from torch import nn
 from torch_models import assert_same_gradients_in_half
 
@@ -136,3 +137,27 @@ def test_a_collator_that_pads_on_the_left(package, device, settings):
         words = torch.randint(50, mask.shape)
         batches.append({"input_ids": words, "attention_mask": mask.long(), "labels": words.where(mask, -100)})
     assert_same_gradients_in_half(transformers.AutoModelForCausalLM.from_config(config), batches)
+
+
+@pytest.mark.parametrize(("style", "expected"), [("zeros", [True] * 4), ("least", [])])
+def test_a_layer_that_needs_all_rows(headwater, style, expected):
+    """A mixture of experts does, since it sorts them."""
+    model = Model(style)
+    model.head.register_forward_pre_hook(lambda _, inputs: inputs[0] - inputs[0].mean((0, 1)))
+    assert check(headwater, model, make_mask(BOTH_SIDES)) == expected
+
+
+@pytest.mark.parametrize("style", ["zeros", "least", "unmasked"])
+def test_inference_is_right_in_the_padding_too(headwater, style):
+    class Outputs(Model):
+        def forward(self, x, mask):
+            return self.attend(self.layers[0], x, mask, None)
+
+    model, data = Outputs(style), {"x": torch.randn(4, LENGTH, WIDTH), "mask": make_mask(BOTH_SIDES).long()}
+    export(model, data)
+    np.savez("data.npz", **{name: value.numpy() for name, value in data.items()})
+    headwater(
+        "run", "model.onnx", "--inputs", "data.npz", "--device", headwater.device, "--precision", "fp16", "-o", "y.npz"
+    )
+    (actual,) = np.load("y.npz").values()
+    np.testing.assert_allclose(actual, model(**data).detach().numpy(), atol=5e-3)

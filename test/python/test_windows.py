@@ -57,8 +57,7 @@ def check(headwater, model, lengths, labels_padding=False):
     return compare(headwater, model, {"x": torch.randn(*mask.shape, WIDTH), "mask": mask.long(), "labels": labels})
 
 
-def compare(headwater, model, data, dynamic=True):
-    """Compares a step with PyTorch's, and gives the names of its attention calls."""
+def export(model, data, dynamic=True):
     with warnings.catch_warnings(action="ignore"):
         axes = {name: {0: "batch", 1: "sequence"} for name in data}
         torch.onnx.export(
@@ -70,6 +69,11 @@ def compare(headwater, model, data, dynamic=True):
             dynamo=False,
             do_constant_folding=False,
         )
+
+
+def compare(headwater, model, data, dynamic=True):
+    """Compares a step with PyTorch's, and gives the names of its attention calls."""
+    export(model, data, dynamic)
     model(**data).backward()
     flags = ["--precision", "fp16", "--check"]
     step = ["--optimizer", "sgd", "--lr", 1, "--clip-norm", 0]

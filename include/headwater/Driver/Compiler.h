@@ -87,9 +87,10 @@ private:
   absl::StatusOr<Module> transform(Job job, const PipelineOptions &pipeline,
                                    Statistics *statistics);
   absl::Status addEvaluation(mlir::ModuleOp module, PipelineOptions pipeline);
-  /// Weakens `assumptions` by one step, and gives the variant for those.
+  /// Weakens `assumptions` by one step, and gives the variant for those. That
+  /// for padding on the left is passed over unless `padsLeft`.
   absl::StatusOr<Module> transformNext(Job job, Assumptions &assumptions,
-                                       bool mayPadLeft);
+                                       bool padsLeft);
   absl::StatusOr<ProgramBytes>
   compileVariants(Job job, llvm::ArrayRef<mlir::ModuleOp> variants);
 

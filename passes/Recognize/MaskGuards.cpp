@@ -109,10 +109,10 @@ static Array isInPadding(Array firstKeys, ArrayRef<Extent> rows) {
                      b.broadcast(firstKeys, rows, kBatch));
 }
 
-void graph::guardEmptyRows(Array mask, Array firstKeys) {
+void graph::guardEmptyRows(Array mask, Array firstKeys, double most) {
   Array best = mask.getBuilder().reduce(Reduction::Max, mask, kKey);
   Array isSeeing = ~isInPadding(firstKeys, shapeOf(best));
-  assumeAll(isSeeing | equal(best, -INFINITY),
+  assumeAll(isSeeing | lessOrEqual(best, most),
             "a query in the padding on the left sees no key");
 }
 
@@ -158,8 +158,8 @@ MaskSizes graph::guardMask(Array mask, MaskForm form) {
   Array queries = countTo(b, rows, kQuery);
   if (form.causal)
     expected = min(expected, queries);
-  bool mayBeCut = form.hasWindow || form.hasDocuments;
-  if (!mayBeCut && !form.firstKeys) {
+  bool measuresWindow = form.hasWindow || form.hasDocuments;
+  if (!measuresWindow && !form.firstKeys) {
     Array isAtEnd = equal(end, expected);
     assumeAll(isAtEnd & equal(count, expected), describe(form));
     return sizes;
@@ -172,7 +172,7 @@ MaskSizes graph::guardMask(Array mask, MaskForm form) {
   };
   auto spread = [&](Array scalar) { return b.broadcast(scalar, rows, {}); };
   Array start = findStart(), first = least;
-  if (mayBeCut) {
+  if (measuresWindow) {
     sizes.before = measure(less(least, start), queries - start);
     Array before = spread(sizes.before);
     first = where(equal(before, 0), least, max(queries - before, least));

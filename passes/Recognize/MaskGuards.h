@@ -40,8 +40,9 @@ struct MaskSizes {
 /// Where the padding on the left of a causal mask ends, as i32[batch or 1].
 Array findFirstKeys(Array mask);
 
-/// Checks that the queries before `firstKeys` have only -inf in `mask`.
-void guardEmptyRows(Array mask, Array firstKeys);
+/// Checks that the queries before `firstKeys` have nothing above `most` in
+/// `mask`.
+void guardEmptyRows(Array mask, Array firstKeys, double most);
 
 /// The description of a guard that no query lies before its first key.
 inline constexpr llvm::StringLiteral kNoQueryInPadding =

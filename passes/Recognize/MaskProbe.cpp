@@ -44,7 +44,7 @@ struct Probe {
   /// What a row is filled with, or what separates its documents.
   int64_t value = 1;
   /// Whether the queries may start later than the probe shows.
-  bool mayBeCut = false;
+  bool mayStartLater = false;
 
   int64_t getElement(int64_t position, int64_t size) const {
     int64_t middle = size / 2;
@@ -271,8 +271,9 @@ static std::optional<Hypothesis> tryProbe(ArrayRef<Value> terms, Probe probe,
   if (!fitsMasks(masks, size, band, /*mayPad=*/false) ||
       (band.isWindow() && !mayHaveWindow(probe.scores)))
     return std::nullopt;
-  hypothesis.causal = band.isCausal() && !probe.mayBeCut;
-  hypothesis.hasWindow = band.isWindow() || (band.isCausal() && probe.mayBeCut);
+  hypothesis.causal = band.isCausal() && !probe.mayStartLater;
+  hypothesis.hasWindow =
+      band.isWindow() || (band.isCausal() && probe.mayStartLater);
   hypothesis.hidesWholly = llvm::all_of(
       masks, [](const Sample &mask) { return mask.isMask(-INFINITY); });
   for (const Sample &mask : masks)
@@ -395,12 +396,22 @@ static int64_t chooseLength(ArrayRef<Extent> scores,
   return usual;
 }
 
-/// Whether a long sequence has fewer queries than keys, although the probe has
-/// not. If those are its last ones, a causal mask no longer looks like one.
-static bool hidesCut(Probe probe, ArrayRef<RequireOp> requirements) {
+/// Whether the queries are the last ones of a long sequence, although they are
+/// all of the probe's. A causal mask then no longer looks like one.
+static bool hidesOffset(ArrayRef<Value> terms, Probe probe,
+                        ArrayRef<RequireOp> requirements) {
   Probe longer = {probe.scores, int64_t{1} << 20};
-  return mayHaveWindow(probe.scores) && probe.isSquare() &&
-         !longer.isSquare() && longer.meets(requirements);
+  if (!mayHaveWindow(probe.scores) || !probe.isSquare() || longer.isSquare() ||
+      !longer.meets(requirements))
+    return false;
+  bool hasOffset = false;
+  for (Value source : findSources(terms))
+    if (Operation *op = source.getDefiningOp())
+      walkExtents(op, [&](Extent extent) {
+        hasOffset |=
+            probe.evaluate(extent) == 0 && longer.evaluate(extent) != 0;
+      });
+  return hasOffset;
 }
 
 Hypothesis headwater::graph::probeTerms(ArrayRef<Value> terms,
@@ -412,7 +423,7 @@ Hypothesis headwater::graph::probeTerms(ArrayRef<Value> terms,
   Hypothesis unexplained = {.others = llvm::to_vector(terms)};
   if (llvm::any_of(size, [](int64_t extent) { return extent <= 0; }))
     return unexplained;
-  probe.mayBeCut = hidesCut(probe, requirements);
+  probe.mayStartLater = hidesOffset(terms, probe, requirements);
   std::optional<Hypothesis> ofOnes = tryProbe(terms, probe, origins);
   if (auto documents = probeDocuments(terms, probe, ofOnes, origins))
     return *documents;

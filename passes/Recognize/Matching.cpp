@@ -77,6 +77,14 @@ static Origins::Kind getOrigin(BlockArgument argument) {
   return role == Role::Buffer ? Origins::Buffer : Origins::Parameter;
 }
 
+SetVector<Value> headwater::graph::findSources(ArrayRef<Value> values) {
+  SetVector<Value> sources(values.begin(), values.end());
+  for (size_t next = 0; next < sources.size(); ++next)
+    if (Operation *op = sources[next].getDefiningOp())
+      sources.insert_range(op->getOperands());
+  return sources;
+}
+
 bool Origins::has(Value value, Kind kinds) {
   SmallVector<Value> stack = {value};
   while (!stack.empty()) {

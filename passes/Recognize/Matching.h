@@ -5,6 +5,8 @@
 
 #include "headwater/Dialect/Graph/Builder.h"
 
+#include "llvm/ADT/SetVector.h"
+
 namespace headwater::graph {
 
 /// The axes whose extent is not 1.
@@ -46,6 +48,9 @@ llvm::SmallVector<Op> collect(mlir::Operation *root) {
   root->walk([&](Op op) { ops.push_back(op); });
   return ops;
 }
+
+/// `values`, and all that they are computed from.
+llvm::SetVector<mlir::Value> findSources(llvm::ArrayRef<mlir::Value> values);
 
 /// Passes only redirect uses while they match, and call this at the end.
 void eraseDeadOps(mlir::Operation *root);

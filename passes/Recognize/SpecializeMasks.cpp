@@ -26,14 +26,12 @@ static bool isProved(const Hypothesis &hypothesis, ArrayRef<Extent> scores) {
   if (masks.size() == 1 && hypothesis.causal && dependsOnlyOnOrder(masks[0]))
     return true;
   // Then the probe was the real thing, unless extents or weights enter.
-  SetVector<Value> sources(masks.begin(), masks.end());
   bool isFixed = getConstants(scores.take_back(2)).has_value();
-  for (size_t next = 0; isFixed && next < sources.size(); ++next) {
-    Operation *op = sources[next].getDefiningOp();
+  for (Value source : findSources(masks)) {
+    Operation *op = source.getDefiningOp();
     if (!op || isa<RandomMaskOp, RandomUniformOp>(op))
       return false;
     walkExtents(op, [&](Extent extent) { isFixed &= extent.isConstant(); });
-    sources.insert_range(op->getOperands());
   }
   return isFixed;
 }
@@ -68,11 +66,18 @@ struct LibraryMasks {
 
 } // namespace
 
+/// A row of `op` gives zeros if all of its terms are at most this.
+static std::optional<double> findZeroLevel(AttentionOp op) {
+  if (op.getSinks() && !mayHide(op.getSinks(), kHidden / 2))
+    return kHidden;
+  return op.getZeroEmptyRows() ? std::optional(-INFINITY) : std::nullopt;
+}
+
 /// Sums the terms that stay, raised to what a library takes. The term `filled`,
 /// if any, stands for scores that are replaced, and not added to.
 static void buildBias(GraphBuilder &b, const Hypothesis &hypothesis,
-                      Value filled, ArrayRef<Extent> scores, bool zeroEmptyRows,
-                      LibraryMasks &result) {
+                      Value filled, ArrayRef<Extent> scores,
+                      std::optional<double> zeroLevel, LibraryMasks &result) {
   SmallVector<Value> terms, hiding;
   for (Value term : hypothesis.others)
     (term == filled || mayHide(term) ? hiding : terms).push_back(term);
@@ -84,8 +89,8 @@ static void buildBias(GraphBuilder &b, const Hypothesis &hypothesis,
     Array best =
         b.reduce(Reduction::Max, addTerms(b, hiding, scores, {}), kKey);
     Array isFine = less(moderate, best);
-    if (zeroEmptyRows) {
-      result.emptyRows = equal(best, -INFINITY);
+    if (zeroLevel) {
+      result.emptyRows = lessOrEqual(best, *zeroLevel);
       isFine = isFine | b(result.emptyRows);
     }
     assumeAll(isFine, "every query of attention sees a key");
@@ -181,24 +186,27 @@ private:
     scores.push_back(shapeOf(op.getKey())[1]);
     // Rows without a key cost a pass over the result, so the usual batch has
     // none.
-    bool zeroEmptyRows = (asBias || padsLeft) && op.getZeroEmptyRows();
+    std::optional<double> zeroLevel =
+        asBias || padsLeft ? findZeroLevel(op) : std::nullopt;
+    bool hasSinks = static_cast<bool>(op.getSinks());
+    GraphBuilder b(op);
     auto [entry, isNew] = known.try_emplace(
         {op->getBlock(), op.getBias(), op.getMask(), op.getMaskValueAttr(),
-         ExtentsAttr::get(op.getContext(), scores), zeroEmptyRows});
+         ExtentsAttr::get(op.getContext(), scores),
+         zeroLevel ? b.getF64FloatAttr(*zeroLevel) : Attribute(), hasSinks});
     if (!isNew)
       return entry->second;
 
-    GraphBuilder b(op);
     SmallVector<Value> terms = getScoreTerms(b, op);
     if (llvm::any_of(terms, [&](Value term) {
           return origins.has(term, Origins::Parameter) &&
                  mayHide(term, kHidden);
         }))
       return std::nullopt;
-    Hypothesis hypothesis = guess(terms, scores);
-    entry->second = specialize(b, hypothesis, scores, zeroEmptyRows);
+    Hypothesis hypothesis = guess(terms, scores, hasSinks);
+    entry->second = specialize(b, hypothesis, scores, zeroLevel);
     buildBias(b, hypothesis, op.getMask() ? terms.back() : Value(), scores,
-              zeroEmptyRows, *entry->second);
+              zeroLevel, *entry->second);
     return entry->second;
   }
 
@@ -207,28 +215,35 @@ private:
         terms, [&](Value term) { return origins.has(term, Origins::Input); });
   }
 
-  Hypothesis guess(ArrayRef<Value> terms, ArrayRef<Extent> scores);
+  Hypothesis guess(ArrayRef<Value> terms, ArrayRef<Extent> scores,
+                   bool hasSinks);
   LibraryMasks specialize(GraphBuilder &b, const Hypothesis &hypothesis,
-                          ArrayRef<Extent> scores, bool zeroEmptyRows);
+                          ArrayRef<Extent> scores,
+                          std::optional<double> zeroLevel);
   Array getFirstKeys(Array mask);
 
   SmallVector<RequireOp> requirements;
   bool asBias, padsLeft;
-  /// By the block and the extents of a mask's batch and queries.
-  DenseMap<std::tuple<Block *, Extent, Extent>, Value> firstKeys;
+  /// By a mask's block, the inputs that it reads, and its batch and queries.
+  DenseMap<std::tuple<Block *, Attribute, Extent, Extent>, Value> firstKeys;
   Origins origins;
-  DenseMap<std::tuple<Block *, Value, Value, Attribute, Attribute, unsigned>,
+  DenseMap<std::tuple<Block *, Value, Value, Attribute, Attribute, Attribute,
+                      unsigned>,
            std::optional<LibraryMasks>>
       known;
 };
 
 } // namespace
 
-Hypothesis Specializer::guess(ArrayRef<Value> terms, ArrayRef<Extent> scores) {
+Hypothesis Specializer::guess(ArrayRef<Value> terms, ArrayRef<Extent> scores,
+                              bool hasSinks) {
   Hypothesis none = {.others = llvm::to_vector(terms)};
   if (asBias)
     return none;
   Hypothesis hypothesis = probeTerms(terms, scores, requirements, origins);
+  // A library's ALiBi differs by a constant in each row, which a sink notices.
+  if (hasSinks && hypothesis.alibi)
+    hypothesis.others.push_back(std::exchange(hypothesis.alibi, {}));
   // A bias would have to move along with the start of each sequence.
   bool mayStartLate = hypothesis.causal && !hypothesis.hasDocuments &&
                       hypothesis.others.empty();
@@ -241,7 +256,14 @@ Hypothesis Specializer::guess(ArrayRef<Value> terms, ArrayRef<Extent> scores) {
 Array Specializer::getFirstKeys(Array mask) {
   GraphBuilder &b = mask.getBuilder();
   ArrayRef<Extent> shape = shapeOf(mask);
-  Value &first = firstKeys[{b.getBlock(), shape[kBatch], shape[kQuery]}];
+  SmallVector<int64_t> inputs;
+  for (Value source : findSources(Value(mask)))
+    if (auto input = dyn_cast<BlockArgument>(source);
+        input && origins.has(input, Origins::Input))
+      inputs.push_back(input.getArgNumber());
+  llvm::sort(inputs);
+  Value &first = firstKeys[{b.getBlock(), b.getDenseI64ArrayAttr(inputs),
+                            shape[kBatch], shape[kQuery]}];
   if (!first)
     first = findFirstKeys(mask);
   return b(first);
@@ -251,7 +273,7 @@ Array Specializer::getFirstKeys(Array mask) {
 LibraryMasks Specializer::specialize(GraphBuilder &b,
                                      const Hypothesis &hypothesis,
                                      ArrayRef<Extent> scores,
-                                     bool zeroEmptyRows) {
+                                     std::optional<double> zeroLevel) {
   LibraryMasks result;
   result.causal = hypothesis.causal;
   Array lengths, first;
@@ -266,9 +288,10 @@ LibraryMasks Specializer::specialize(GraphBuilder &b,
     if (isPadded && padsLeft) {
       first = getFirstKeys(mask);
       result.firstKeys = b.broadcastTo(first, scores[kBatch]);
-      result.zeroEmptyRows = zeroEmptyRows && hypothesis.hidesWholly;
+      result.zeroEmptyRows =
+          zeroLevel && (hypothesis.hidesWholly || *zeroLevel >= kHidden);
       if (result.zeroEmptyRows)
-        guardEmptyRows(mask, first);
+        guardEmptyRows(mask, first, *zeroLevel);
       else
         assumeAll(equal(first, 0), kNoQueryInPadding);
     }

@@ -106,10 +106,25 @@ def test_alibi_counts_from_the_first_token(headwater):
     assert check(headwater, Model("least", alibi=True), make_mask(BOTH_SIDES)) == [True] * 4
 
 
-@pytest.mark.parametrize("kept", [slice(None, -1), slice(-8, None), slice(-1, None)], ids=str)
+@pytest.mark.parametrize("kept", [slice(-8, None), slice(-1, None)], ids=str)
 def test_a_loss_on_some_positions(headwater, kept):
     packed = check(headwater, Model(kept=kept), make_mask(LEFT))
     assert len(packed) == 4 and packed[0] and packed[-1]
+
+
+@pytest.mark.parametrize("kept", [slice(None, -1), slice(None, 39)], ids=str)
+def test_a_loss_on_the_first_positions_leaves_the_mask_causal(headwater, kept):
+    assert check(headwater, Model("least", alibi=True, kept=kept), make_mask(BOTH_SIDES)) == [True] * 4
+
+
+def test_two_passes_with_a_padding_each(headwater):
+    class Pair(Model):
+        def forward(self, x, mask, labels, other):
+            return super().forward(x, mask, labels) + super().forward(-x, other, labels)
+
+    x, labels = torch.randn(4, LENGTH, WIDTH), torch.randint(5, (4, LENGTH))
+    data = {"x": x, "mask": make_mask(LEFT).long(), "labels": labels, "other": make_mask(BOTH_SIDES).long()}
+    assert ["packed" in call for call in compare(headwater, Pair(), data)] == [True] * 8
 
 
 @pytest.mark.parametrize("hidden", [slice(25, 27), slice(None)], ids=["a hole", "a whole row"])

@@ -27,9 +27,9 @@ def pad(rows):
 
 
 class Model(nn.Module):
-    def __init__(self, mask, is_first=False, shape=(HEADS, 1, 1)):
+    def __init__(self, mask, is_first=False, shape=(HEADS, 1, 1), alibi=False):
         super().__init__()
-        self.mask, self.is_first = MASKS[mask], is_first
+        self.mask, self.is_first, self.alibi = MASKS[mask], is_first, alibi
         self.layers, self.head = nn.ModuleList(nn.Linear(WIDTH, 2 * WIDTH) for _ in range(2)), nn.Linear(WIDTH, 5)
         self.sinks = nn.Parameter(2 * torch.randn(2, *shape) + 1)
 
@@ -45,7 +45,10 @@ class Model(nn.Module):
         for number, layer in enumerate(self.layers):
             query, key, value = layer(x).unflatten(2, (2 * HEADS, -1)).transpose(1, 2).split([HEADS, 2, 2], 1)
             key, value = (part.repeat_interleave(2, 1) for part in (key, value))
-            weights = self.weigh(query @ key.transpose(2, 3) / 4 + bias, self.sinks[number])
+            scores = query @ key.transpose(2, 3) / 4 + bias
+            if self.alibi:
+                scores = scores + 4.0 ** -torch.arange(1, HEADS + 1)[:, None, None] * torch.arange(x.shape[1])
+            weights = self.weigh(scores, self.sinks[number])
             x = x + 3 * (weights @ value).transpose(1, 2).flatten(2)
         # The whole loss would overflow float16 at the first scale.
         return F.cross_entropy(self.head(x).flatten(0, 1), labels.flatten()) / 8
@@ -89,9 +92,17 @@ def test_a_sink_for_each_query_stays_as_it_is_written(headwater):
     assert not check(headwater, Model("causal", shape=(LENGTH, 1)), pad([(0, LENGTH)] * 3))
 
 
-def test_a_query_without_a_key_gives_all_to_the_sink(headwater):
+def test_a_sink_notices_where_alibi_starts(headwater, device):
+    calls = check(headwater, Model("causal", alibi=True), pad([(0, LENGTH)] * 3))
+    assert len(calls) == (0 if device == "cpu" else 4)
+
+
+@pytest.mark.parametrize("has_hole", [False, True])
+def test_a_query_without_a_key_gives_all_to_the_sink(headwater, device, has_hole):
     marks = pad([(3, 40), (0, 5), (20, 23)])
-    check(headwater, Model("padded"), marks, labelled=torch.ones_like(marks).bool())
+    marks[0, 9] = not has_hole
+    calls = check(headwater, Model("padded"), marks, labelled=torch.ones_like(marks).bool())
+    assert ["packed" in call for call in calls] == ([] if device == "cpu" else [not has_hole] * 4)
 
 
 def test_gpt_oss(package, device):
@@ -104,7 +115,5 @@ def test_gpt_oss(package, device):
     batches = []
     for mask in masks:
         words = torch.randint(50, mask.shape)
-        batches.append(
-            {"input_ids": words, "attention_mask": mask, "labels": words.where(mask.cumsum(1) * mask > 1, -100)}
-        )
+        batches.append({"input_ids": words, "attention_mask": mask, "labels": words.where(mask > 0, -100)})
     assert_same_gradients_in_half(transformers.GptOssForCausalLM(config), batches)

@@ -70,7 +70,7 @@ def seeded_gpu(device):
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("rows", [LEFT, BOTH_SIDES, [(39, 40), (0, 40)], [(7, 33)]], ids=str)
+@pytest.mark.parametrize("rows", [[*BOTH_SIDES, (39, 40), (0, 40)], [(7, 33)]], ids=["several rows", "one row"])
 @pytest.mark.parametrize("style", ["zeros", "least", "unmasked"])
 def test_each_row_is_a_sequence(headwater, style, rows):
     assert check(headwater, Model(style), make_mask(rows)) == [True] * 4

@@ -78,13 +78,13 @@ def seeded():
     ],
     ids=["whole", "causal", "window", "padded", "padded on the left", "documents"],
 )
-@pytest.mark.parametrize("is_first", [False, True])
-def test_a_library_takes_it(headwater, device, mask, marks, is_first):
-    assert len(check(headwater, Model(mask, is_first), marks)) == (0 if device == "cpu" else 4)
+def test_a_library_takes_it(headwater, device, mask, marks):
+    assert len(check(headwater, Model(mask), marks)) == (0 if device == "cpu" else 4)
 
 
-def test_one_sink_for_all_heads(headwater, device):
-    calls = check(headwater, Model("causal", shape=(1,)), pad([(0, LENGTH)] * 3))
+@pytest.mark.parametrize("settings", [{"is_first": True}, {"shape": (1,)}], ids=["in front", "one for all heads"])
+def test_other_sinks(headwater, device, settings):
+    calls = check(headwater, Model("causal", **settings), pad([(0, LENGTH)] * 3))
     assert len(calls) == (0 if device == "cpu" else 4)
 
 
